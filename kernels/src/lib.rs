@@ -1,0 +1,1 @@
+//! Arithmetic for embedding tables and click models.

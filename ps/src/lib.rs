@@ -1,0 +1,1 @@
+//! Sharded embedding tables and dense tensors: the parameter server and its client.

@@ -1,0 +1,1 @@
+//! One-sided reads and writes over RDMA, shared memory and TCP.

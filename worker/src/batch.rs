@@ -1,0 +1,29 @@
+//! What the readers produce and the models consume.
+
+/// How many inputs of each kind a row has.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Shape {
+    /// Fields of ids. Each is a bag of any size, empty when the value is missing.
+    pub fields: usize,
+    /// Scaled numeric inputs.
+    pub numeric: usize,
+}
+
+/// One worker's share of a global batch. Buffers are reused from batch to batch.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Batch {
+    /// Rows in this share; it may be zero.
+    pub rows: usize,
+    /// 0 or 1 for each row; empty when the data has no labels.
+    pub labels: Vec<f32>,
+    /// The distinct ids of the batch, in order of first appearance.
+    pub ids: Vec<u64>,
+    /// Bag `row * fields + field` is `entries[offsets[bag]..offsets[bag + 1]]`.
+    pub offsets: Vec<u32>,
+    /// Positions in `ids`.
+    pub entries: Vec<u32>,
+    /// A factor for each entry; empty when all are 1.
+    pub weights: Vec<f32>,
+    /// `rows` by `numeric` values, row-major.
+    pub numeric: Vec<f32>,
+}
