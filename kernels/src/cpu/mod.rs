@@ -1,0 +1,15 @@
+//! Kernels for the host processor, with AVX-512, AVX2 or NEON chosen at run time.
+//!
+//! Slices whose lengths disagree, and positions outside a table, are the caller's bugs: they panic.
+
+mod prefetch;
+mod rows;
+mod simd;
+#[cfg(test)]
+mod tests;
+mod update;
+
+pub use prefetch::prefetch;
+pub use rows::{add, copy_row, first_out_of_range, gather, scatter_add};
+pub use simd::level;
+pub use update::update;

@@ -1,0 +1,40 @@
+//! Cache hints.
+
+const LINE_BYTES: usize = 64;
+
+/// Starts loading every cache line of `data`, without waiting for any.
+#[inline(always)]
+pub fn prefetch<T>(data: &[T]) {
+    let (start, bytes) = (data.as_ptr().cast::<u8>(), size_of_val(data));
+    if bytes == 0 {
+        return;
+    }
+    // The number of hints depends on the length alone, so that the loop's exit is predictable.
+    let mut offset = 0;
+    while offset < bytes {
+        prefetch_line(start.wrapping_add(offset));
+        offset += LINE_BYTES;
+    }
+    prefetch_line(start.wrapping_add(bytes - 1));
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn prefetch_line(address: *const u8) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults or changes memory.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+}
+
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+fn prefetch_line(address: *const u8) {
+    // SAFETY: PRFM is in the base instruction set, and never faults or changes memory or flags.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+    }
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[inline(always)]
+fn prefetch_line(_address: *const u8) {}
