@@ -1,5 +1,7 @@
 //! Data readers, click models and the training loop.
 
 mod batch;
+pub mod metrics;
+pub mod models;
 
 pub use batch::{Batch, Shape};

@@ -2,6 +2,10 @@
 //!
 //! Slices whose lengths disagree, and positions outside a table, are the caller's bugs: they panic.
 
+mod embed;
+mod logistic;
+mod matrix;
+mod mlp;
 mod prefetch;
 mod rows;
 mod simd;
@@ -9,6 +13,9 @@ mod simd;
 mod tests;
 mod update;
 
+pub use embed::{Embeddings, Examples, Parameters};
+pub use logistic::{logistic_loss, sigmoid};
+pub use mlp::Mlp;
 pub use prefetch::prefetch;
 pub use rows::{add, copy_row, first_out_of_range, gather, scatter_add};
 pub use simd::level;

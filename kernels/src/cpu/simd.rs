@@ -57,7 +57,7 @@ pub fn level() -> &'static str {
     Level::best().name()
 }
 
-/// The vectors of one level: its widest, and a 128-bit kind for what those leave over.
+/// The vectors of one level: its widest (two registers under AVX2), and 128 bits for what those leave.
 pub(super) trait Vectors: Copy {
     type Wide: Simd;
     type Narrow: Simd;
@@ -85,22 +85,24 @@ macro_rules! dispatch {
     ($level:expr, |$vectors:ident| $body:expr) => {
         match $level {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512(simd) => dispatch!(@on simd, pulp::x86::V3_128b(*simd), $vectors, $body),
+            Level::Avx512(simd) => dispatch!(@on simd, (simd, pulp::x86::V3_128b(*simd)), $vectors, $body),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2(simd) => dispatch!(@on simd, pulp::x86::V3_128b(simd), $vectors, $body),
+            Level::Avx2(simd) => {
+                dispatch!(@on simd, (pulp::x86::V3_512b(simd), pulp::x86::V3_128b(simd)), $vectors, $body)
+            }
             #[cfg(target_arch = "aarch64")]
-            Level::Neon(simd) => dispatch!(@on simd, simd, $vectors, $body),
+            Level::Neon(simd) => dispatch!(@on simd, (simd, simd), $vectors, $body),
             Level::Scalar => {
                 let $vectors = (pulp::Scalar, pulp::Scalar);
                 $body
             }
         }
     };
-    (@on $simd:ident, $narrow:expr, $vectors:ident, $body:expr) => {
+    (@on $simd:ident, $pair:expr, $vectors:ident, $body:expr) => {
         $simd.vectorize(
             #[inline(always)]
             move || {
-                let $vectors = ($simd, $narrow);
+                let $vectors = $pair;
                 $body
             },
         )
@@ -155,6 +157,12 @@ impl At<Scalar> {
 }
 
 impl<S: Simd> At<S> {
+    /// The same place in a row that starts at `start`.
+    #[inline(always)]
+    pub(super) fn shifted(self, start: usize) -> Self {
+        Self { simd: self.simd, index: start + self.index }
+    }
+
     #[inline(always)]
     pub(super) fn load(self, from: &[f32]) -> Floats<S> {
         let mut floats = self.splat(0.0);

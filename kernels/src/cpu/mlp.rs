@@ -1,0 +1,168 @@
+//! A perceptron with ReLU layers and one output, run on a tile of rows at a time.
+
+use super::matrix::{Matrix, Write, multiply};
+use super::simd::{Level, Vectors, dispatch, each_vector, sum_vectors};
+
+/// The working copy of a perceptron's parameters, its activations and its summed gradients.
+///
+/// Parameters are flat: for each layer an `[outputs, inputs]` weight and then a bias, as in
+/// `torch.nn.Linear`, and last the output's weight, which has no bias.
+#[derive(Debug, Clone)]
+pub struct Mlp {
+    level: Level,
+    layers: Vec<Layer>,
+    /// The input, then the output of each layer.
+    values: Vec<Matrix>,
+    head: Vec<f32>,
+    head_gradient: Vec<f32>,
+}
+
+#[derive(Debug, Clone)]
+struct Layer {
+    weight: Matrix,
+    transposed: Matrix,
+    bias: Vec<f32>,
+    weight_gradient: Matrix,
+    bias_gradient: Vec<f32>,
+    output_gradient: Matrix,
+}
+
+impl Mlp {
+    /// Makes room for tiles of up to `rows` rows. `hidden` has the width of each layer, and at least one.
+    pub fn new(rows: usize, inputs: usize, hidden: &[usize]) -> Self {
+        Self::new_at(Level::best(), rows, inputs, hidden)
+    }
+
+    pub(super) fn new_at(level: Level, rows: usize, inputs: usize, hidden: &[usize]) -> Self {
+        let last = *hidden.last().expect("a perceptron has a hidden layer");
+        let widths = || std::iter::once(inputs).chain(hidden.iter().copied());
+        let layer = |(inputs, &outputs)| Layer {
+            weight: Matrix::zeros(outputs, inputs),
+            transposed: Matrix::zeros(inputs, outputs),
+            bias: vec![0.0; outputs],
+            weight_gradient: Matrix::zeros(outputs, inputs),
+            bias_gradient: vec![0.0; outputs],
+            output_gradient: Matrix::zeros(rows, outputs),
+        };
+        Self {
+            level,
+            layers: widths().zip(hidden).map(layer).collect(),
+            values: widths().map(|width| Matrix::zeros(rows, width)).collect(),
+            head: vec![0.0; last],
+            head_gradient: vec![0.0; last],
+        }
+    }
+
+    /// Takes in new parameters, and sets the summed gradients to zero.
+    pub fn load(&mut self, mut parameters: &[f32]) {
+        let mut take = |into: &mut [f32]| {
+            into.copy_from_slice(parameters.split_off(..into.len()).expect("too few parameters"));
+        };
+        for layer in &mut self.layers {
+            (0..layer.bias.len()).for_each(|output| take(layer.weight.row_mut(output)));
+            take(&mut layer.bias);
+            layer.transposed.transpose_from(&layer.weight);
+            layer.weight_gradient.clear();
+            layer.bias_gradient.fill(0.0);
+        }
+        self.head.copy_from_slice(parameters);
+        self.head_gradient.fill(0.0);
+    }
+
+    /// Writes the gradients summed since [`Self::load`], laid out like the parameters.
+    pub fn store_gradients(&self, mut gradients: &mut [f32]) {
+        let mut put = |from: &[f32]| {
+            gradients
+                .split_off_mut(..from.len())
+                .expect("too little room for gradients")
+                .copy_from_slice(from);
+        };
+        for layer in &self.layers {
+            (0..layer.bias.len()).for_each(|output| put(layer.weight_gradient.row(output)));
+            put(&layer.bias_gradient);
+        }
+        gradients.copy_from_slice(&self.head_gradient);
+    }
+
+    /// One row of the input. After [`Self::backward`] it holds the gradient of that row instead.
+    #[inline(always)]
+    pub(super) fn input(&mut self, row: usize) -> &mut [f32] {
+        self.values[0].row_mut(row)
+    }
+
+    /// Adds the output for each of the first `logits.len()` input rows to its logit.
+    pub fn forward(&mut self, logits: &mut [f32]) {
+        let (level, rows) = (self.level, logits.len());
+        for (index, layer) in self.layers.iter().enumerate() {
+            let (before, after) = self.values.split_at_mut(index + 1);
+            multiply(level, &mut after[0], Write::Replace, before[index].top(rows), &layer.transposed);
+            add_bias_and_rectify(level, &mut after[0], rows, &layer.bias);
+        }
+        let (last, head) = (&self.values[self.layers.len()], self.head.as_slice());
+        dispatch!(level, |vectors| {
+            for (row, logit) in logits.iter_mut().enumerate() {
+                let values = last.row(row);
+                *logit += sum_vectors!(vectors, head.len(), |at| at.load(values) * at.load(head));
+            }
+        });
+    }
+
+    /// Follows [`Self::forward`], given the loss's derivative by each logit.
+    pub fn backward(&mut self, slopes: &[f32]) {
+        let (level, rows) = (self.level, slopes.len());
+        self.backward_head(slopes);
+        for index in (0..self.layers.len()).rev() {
+            let (before, after) = self.layers.split_at_mut(index);
+            let layer = &mut after[0];
+            layer.backward_rectifier(level, &self.values[index + 1], rows);
+            let (gradient, input) = (layer.output_gradient.top(rows), &mut self.values[index]);
+            multiply(level, &mut layer.weight_gradient, Write::Add, gradient.transposed(), input);
+            // The first layer's input is done with, and in cache.
+            let input_gradient = before.last_mut().map_or(input, |previous| &mut previous.output_gradient);
+            multiply(level, input_gradient, Write::Replace, gradient, &layer.weight);
+        }
+    }
+
+    fn backward_head(&mut self, slopes: &[f32]) {
+        let last = self.layers.len() - 1;
+        let (values, gradients) = (&self.values[last + 1], &mut self.layers[last].output_gradient);
+        let (head, head_gradient) = (self.head.as_slice(), self.head_gradient.as_mut_slice());
+        dispatch!(self.level, |vectors| {
+            for (row, &slope) in slopes.iter().enumerate() {
+                let (values, gradients) = (values.row(row), gradients.row_mut(row));
+                each_vector!(vectors, head.len(), |at| {
+                    at.add_to(head_gradient, at.load(values) * slope);
+                    at.store(gradients, at.load(head) * slope);
+                });
+            }
+        });
+    }
+}
+
+impl Layer {
+    /// Zeroes the gradient of each output that ReLU cut off, and adds the rest to the bias's.
+    fn backward_rectifier(&mut self, level: Level, outputs: &Matrix, rows: usize) {
+        let (gradients, bias_gradient) = (&mut self.output_gradient, self.bias_gradient.as_mut_slice());
+        dispatch!(level, |vectors| {
+            for row in 0..rows {
+                let (values, gradients) = (outputs.row(row), gradients.row_mut(row));
+                each_vector!(vectors, outputs.columns(), |at| {
+                    let gradient = at.load(values).if_positive(at.load(gradients), at.splat(0.0));
+                    at.store(gradients, gradient);
+                    at.add_to(bias_gradient, gradient);
+                });
+            }
+        });
+    }
+}
+
+fn add_bias_and_rectify(level: Level, values: &mut Matrix, rows: usize, bias: &[f32]) {
+    dispatch!(level, |vectors| {
+        for row in 0..rows {
+            let values = values.row_mut(row);
+            each_vector!(vectors, bias.len(), |at| {
+                at.store(values, (at.load(values) + at.load(bias)).at_least(0.0));
+            });
+        }
+    });
+}
