@@ -1,6 +1,7 @@
 //! Data readers, click models and the training loop.
 
 mod batch;
+pub mod data;
 pub mod metrics;
 pub mod models;
 

@@ -1,0 +1,133 @@
+//! A thread that keeps a worker's next batches ready.
+
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::thread::{self, JoinHandle};
+
+use super::encode::Encoder;
+use super::order::{Rows, unexpected};
+use super::{DataError, Dataset, Result};
+use crate::Batch;
+
+/// Batches that are ready or being filled.
+const BATCHES_AHEAD: usize = 8;
+
+/// Which rows a worker reads, and in what order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Plan {
+    /// This worker, from 0.
+    pub rank: usize,
+    /// Workers that share each global batch.
+    pub workers: usize,
+    /// Rows in a global batch. The last one of an epoch may have fewer.
+    pub global_batch: usize,
+    /// Decides the order, together with the epoch.
+    pub seed: u64,
+    /// Passes over the data.
+    pub epochs: u64,
+    /// Whether to shuffle; if not, rows come in file order.
+    pub shuffle: bool,
+}
+
+/// Yields one worker's share of every global batch: `ceil(rows / global_batch)` an epoch.
+///
+/// Of a global batch of `n` rows, the share is rows `n * rank / workers` up to
+/// `n * (rank + 1) / workers`. The global batches do not depend on the number of workers.
+#[derive(Debug)]
+pub struct Loader {
+    /// Dropped to stop the thread.
+    channels: Option<(Receiver<Result<Batch>>, SyncSender<Batch>)>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Loader {
+    /// Starts reading in the background.
+    pub fn start(dataset: Dataset, plan: Plan) -> Result<Self> {
+        dataset.schema.check_version()?;
+        if plan.global_batch == 0 {
+            return Err(DataError::input("the batch size is 0; give at least 1"));
+        }
+        if plan.rank >= plan.workers {
+            return Err(DataError::input(format!(
+                "there is no rank {} among {} workers",
+                plan.rank, plan.workers
+            )));
+        }
+        let ((filled, ready), (recycle, empty)) = (sync_channel(BATCHES_AHEAD), sync_channel(BATCHES_AHEAD));
+        for _ in 0..BATCHES_AHEAD {
+            recycle.send(Batch::default()).expect("the receiver is in scope");
+        }
+        let work = move || {
+            if let Err(error) = load(&dataset, plan, &empty, &filled) {
+                // Nobody is left to tell if this fails.
+                _ = filled.send(Err(error));
+            }
+        };
+        let thread = thread::Builder::new().name("loader".into()).spawn(work);
+        let thread = thread.map_err(|error| DataError::system(format!("cannot start a thread: {error}")))?;
+        Ok(Self { channels: Some((ready, recycle)), thread: Some(thread) })
+    }
+
+    /// Replaces `batch` with the next one, and reuses its buffers. Returns false after the last epoch.
+    pub fn next_into(&mut self, batch: &mut Batch) -> Result<bool> {
+        let Some((ready, recycle)) = &self.channels else {
+            return Err(DataError::system("the loader was used after it had failed"));
+        };
+        let error = match ready.recv() {
+            Ok(Ok(next)) => {
+                // Fails only once the thread has filled its last batch.
+                _ = recycle.send(std::mem::replace(batch, next));
+                return Ok(true);
+            }
+            Ok(Err(error)) => error,
+            Err(_) => match self.thread.take().map(JoinHandle::join) {
+                Some(Err(_)) => DataError::system("the loader thread panicked"),
+                _ => return Ok(false),
+            },
+        };
+        self.channels = None;
+        Err(error)
+    }
+}
+
+impl Drop for Loader {
+    fn drop(&mut self) {
+        self.channels = None;
+        if let Some(thread) = self.thread.take() {
+            // It stops at the end of its batch; a panic has already been printed.
+            _ = thread.join();
+        }
+    }
+}
+
+fn load(
+    dataset: &Dataset,
+    plan: Plan,
+    empty: &Receiver<Batch>,
+    filled: &SyncSender<Result<Batch>>,
+) -> Result<()> {
+    let mut encoder = Encoder::new(&dataset.schema, true);
+    let mut rows = Rows::new(dataset);
+    let epoch_rows = dataset.rows() as usize;
+    for epoch in 0..plan.epochs {
+        rows.start_epoch(plan.shuffle.then_some(plan.seed), epoch);
+        for first in (0..epoch_rows).step_by(plan.global_batch) {
+            let Ok(mut batch) = empty.recv() else { return Ok(()) };
+            let global = plan.global_batch.min(epoch_rows - first);
+            let [start, end] = [plan.rank, plan.rank + 1].map(|rank| global * rank / plan.workers);
+            rows.skip(start)?;
+            encoder.begin(&mut batch);
+            for _ in start..end {
+                let (file, record) = rows.next()?;
+                encoder
+                    .push(&file.layout, record, &mut batch)
+                    .map_err(|e| unexpected(e).in_file(&file.name))?;
+            }
+            encoder.finish(&mut batch)?;
+            rows.skip(global - end)?;
+            if filled.send(Ok(batch)).is_err() {
+                return Ok(());
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! What the text of a cell means: a label, a number or some ids.
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::cells::{BAR, Cell, DIGIT, HEX, MARK, OTHER};
+use super::error::quoted;
+use super::{DataError, FIELD_VALUES_MAX, Result};
+
+const NO_NUMBER: [&str; 14] = [
+    "na",
+    "n/a",
+    "#n/a",
+    "<na>",
+    "nan",
+    "-nan",
+    "null",
+    "none",
+    "\\n",
+    "?",
+    "inf",
+    "-inf",
+    "infinity",
+    "-infinity",
+];
+
+/// The form in which column names are compared and hashed.
+pub(super) fn normalised(name: &str) -> String {
+    name.trim().to_lowercase()
+}
+
+pub(super) fn column_seed(name: &str) -> u64 {
+    xxh3_64(normalised(name).as_bytes())
+}
+
+/// -1, 0 or 1.
+#[inline]
+pub(super) fn label(text: &[u8]) -> Result<i8> {
+    match text {
+        [digit @ (b'0' | b'1')] => Ok((digit - b'0') as i8),
+        _ => spelled_label(text),
+    }
+}
+
+fn spelled_label(text: &[u8]) -> Result<i8> {
+    let is = |words: [&str; 4]| words.iter().any(|word| text.eq_ignore_ascii_case(word.as_bytes()));
+    match fast_float2::parse::<f64, _>(without_zero_fraction(text, true)) {
+        Ok(number) if [-1.0, 0.0, 1.0].contains(&number) => Ok(number as i8),
+        _ if is(["true", "yes", "t", "y"]) => Ok(1),
+        _ if is(["false", "no", "f", "n"]) => Ok(0),
+        _ if text.is_empty() => Err(DataError::input("the label is blank; fill it in or remove the row")),
+        _ => Err(DataError::input(format!(
+            "the label is {}; write labels as 0 and 1, -1 and 1, false and true, or no and yes",
+            quoted(text)
+        ))),
+    }
+}
+
+/// A cell read as a number.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Number {
+    /// Blank, a word such as `NA`, or not finite.
+    Missing,
+    /// Written as digits alone.
+    Count(u64),
+    Real(f64),
+    Text,
+}
+
+#[inline]
+pub(super) fn number(cell: Cell<'_>, decimal_comma: bool) -> Number {
+    match cell.kinds {
+        0 => Number::Missing,
+        DIGIT if cell.text.len() < 20 => {
+            Number::Count(cell.text.iter().fold(0, |sum, digit| sum * 10 + u64::from(digit - b'0')))
+        }
+        kinds if kinds & (HEX | OTHER) == HEX => Number::Text,
+        _ => spelled_number(cell, decimal_comma),
+    }
+}
+
+fn spelled_number(Cell { text, kinds }: Cell<'_>, decimal_comma: bool) -> Number {
+    if kinds & DIGIT == 0 {
+        let missing = matches!(text, b"-" | b".")
+            || NO_NUMBER.iter().any(|word| text.eq_ignore_ascii_case(word.as_bytes()));
+        return if missing { Number::Missing } else { Number::Text };
+    }
+    if kinds & OTHER != 0 {
+        return Number::Text;
+    }
+    let mut pointed = [0; 64];
+    let text = match pointed.get_mut(..text.len()) {
+        Some(pointed) if decimal_comma => {
+            pointed.iter_mut().zip(text).for_each(|(to, &from)| *to = if from == b',' { b'.' } else { from });
+            &*pointed
+        }
+        _ => text,
+    };
+    match fast_float2::parse::<f64, _>(text) {
+        Ok(value) if value.is_finite() => Number::Real(value),
+        Ok(_) => Number::Missing,
+        Err(_) => Number::Text,
+    }
+}
+
+pub(super) fn not_a_number(text: &[u8]) -> DataError {
+    DataError::input(format!(
+        "{} is not a number, but the column is numeric; \
+         write a plain number such as 1234.5, or leave the value blank",
+        quoted(text)
+    ))
+}
+
+/// Calls `each` with the id of every value in the cell.
+#[inline]
+pub(super) fn ids(cell: Cell<'_>, seed: u64, decimal_comma: bool, mut each: impl FnMut(u64)) -> Result<()> {
+    if cell.kinds & (BAR | MARK) == 0 {
+        if !cell.text.is_empty() {
+            each(xxh3_64_with_seed(cell.text, seed));
+        }
+        return Ok(());
+    }
+    let values = cell.text.split(|&byte| byte == b'|').map(<[u8]>::trim_ascii);
+    for (position, value) in values.filter(|value| !value.is_empty()).enumerate() {
+        if position == FIELD_VALUES_MAX {
+            return Err(too_many_values());
+        }
+        each(xxh3_64_with_seed(without_zero_fraction(value, decimal_comma), seed));
+    }
+    Ok(())
+}
+
+pub(super) fn too_many_values() -> DataError {
+    DataError::input(format!("more than the limit of {FIELD_VALUES_MAX} values in one field; keep fewer"))
+}
+
+/// `7.0` as `7`: pandas writes whole numbers so when their column has blanks.
+fn without_zero_fraction(text: &[u8], decimal_comma: bool) -> &[u8] {
+    let zeros = text.iter().rev().take_while(|&&byte| byte == b'0').count();
+    let Some((&point, whole)) = text[..text.len() - zeros].split_last() else { return text };
+    let digits = whole.strip_prefix(b"-").unwrap_or(whole);
+    let is_point = point == b'.' || (decimal_comma && point == b',');
+    if zeros > 0 && is_point && !digits.is_empty() && digits.iter().all(u8::is_ascii_digit) {
+        whole
+    } else {
+        text
+    }
+}
+
+/// Whether text that is not a plain number is one dressed for display: `1,234.5`, `2,5`, `$3.99`, `4.5%`.
+pub(super) fn is_dressed_number(text: &[u8]) -> bool {
+    let Ok(text) = str::from_utf8(text) else { return false };
+    let body = text.trim_matches(|c: char| c.is_whitespace() || "$€£¥%()+-\u{2212}".contains(c));
+    let Some((whole, fraction)) = body.rsplit_once(['.', ',']) else { return false };
+    let digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    let mut groups = whole.split([',', '.', ' ', '\'', '\u{a0}', '\u{202f}']);
+    // Points alone, as in 10.100.100.1, make an address or a version.
+    let dotted = whole.contains('.') && !body.contains(',');
+    !dotted
+        && digits(fraction)
+        && groups.next().is_some_and(digits)
+        && groups.all(|g| g.len() == 3 && digits(g))
+}
