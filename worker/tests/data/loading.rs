@@ -1,0 +1,113 @@
+//! The order of rows, and how workers share them.
+
+use std::collections::HashMap;
+
+use super::*;
+
+/// Sorted by label. With `blanks` more columns, a window holds fewer rows.
+fn numbered(rows: usize, blanks: usize) -> String {
+    let header: String = (0..blanks).map(|n| format!(",b{n}")).collect();
+    let blanks = ",".repeat(blanks);
+    (0..rows)
+        .fold(format!("label,row{header}\n"), |text, n| text + &format!("{},{n}{blanks}\n", 2 * n / rows))
+}
+
+/// The row numbers in each global batch, put together from every worker's share.
+fn global_batches(dataset: &Dataset, plan: Plan) -> Vec<Vec<usize>> {
+    let rows = dataset.rows() as usize;
+    let numbers: HashMap<u64, usize> = (0..rows).map(|n| (id("row", &n.to_string()), n)).collect();
+    let mut global = vec![Vec::new(); rows.div_ceil(plan.global_batch) * plan.epochs as usize];
+    for rank in 0..plan.workers {
+        let mut loader = Loader::start(dataset.clone(), Plan { rank, ..plan }).unwrap();
+        let mut batch = Batch::default();
+        for shares in &mut global {
+            assert!(loader.next_into(&mut batch).unwrap());
+            assert_eq!((batch.ids.len(), batch.labels.len()), (batch.rows, batch.rows));
+            shares.extend(batch.ids.iter().map(|id| numbers[id]));
+        }
+        assert!(!loader.next_into(&mut batch).unwrap());
+    }
+    global
+}
+
+fn assert_each_row_once(batches: &[Vec<usize>], rows: usize) {
+    let mut seen = batches.concat();
+    seen.sort_unstable();
+    assert!(seen.into_iter().eq(0..rows));
+}
+
+#[test]
+fn global_batches_depend_on_seed_and_epoch_alone() {
+    let folder = Folder::new();
+    let dataset = folder.scan(numbered(1001, 0)).unwrap();
+    let plan = Plan { global_batch: 100, epochs: 2, shuffle: true, ..IN_ORDER };
+    let expected = global_batches(&dataset, plan);
+    assert_eq!(expected[10].len(), 1);
+    assert_each_row_once(&expected[..11], 1001);
+    assert_each_row_once(&expected[11..], 1001);
+    assert_ne!(expected[0], expected[11]);
+    assert_ne!(expected[0], global_batches(&dataset, Plan { seed: 1, ..plan })[0]);
+    for workers in [2, 3, 7] {
+        assert_eq!(global_batches(&dataset, Plan { workers, ..plan }), expected);
+    }
+    assert_eq!(global_batches(&folder.scan(gzip(numbered(1001, 0))).unwrap(), plan), expected);
+}
+
+#[test]
+fn without_shuffling_rows_keep_their_order() {
+    let folder = Folder::new();
+    let batches = global_batches(
+        &folder.scan(numbered(2000, 0)).unwrap(),
+        Plan { workers: 3, global_batch: 999, ..IN_ORDER },
+    );
+    assert!(batches.concat().into_iter().eq(0..2000));
+}
+
+#[test]
+fn a_sorted_file_of_several_windows_is_mixed() {
+    const ROWS: usize = 40_000;
+    let (folder, text) = (Folder::new(), numbered(ROWS, 300));
+    let plan = Plan { global_batch: 1000, shuffle: true, ..IN_ORDER };
+    let sorted_warning = |dataset: &Dataset| dataset.schema().warnings().iter().any(|w| w.contains("sorted"));
+
+    let plain = folder.scan(&text).unwrap();
+    let batches = global_batches(&plain, plan);
+    assert_each_row_once(&batches, ROWS);
+    for batch in &batches {
+        let positives = batch.iter().filter(|&&row| row >= ROWS / 2).count();
+        assert!((250..750).contains(&positives), "{positives} of 1000 rows are positive");
+    }
+    assert!(!sorted_warning(&plain));
+    let respelled = folder.scan(text.replace('\n', "\r\n\r\n").replace("\n1,", "\n\"True\",")).unwrap();
+    assert_eq!(global_batches(&respelled, Plan { workers: 3, ..plan }), batches);
+
+    let packed = folder.scan(gzip(&text)).unwrap();
+    assert_each_row_once(&global_batches(&packed, Plan { workers: 2, ..plan }), ROWS);
+    assert!(sorted_warning(&packed));
+}
+
+#[test]
+fn the_index_stops_growing_with_the_file() {
+    let folder = Folder::new();
+    let dataset = folder.scan("label,a\n".to_owned() + &"1,x\n0,y\n0,y\n".repeat(750_000)).unwrap();
+    assert!(serde_json::to_value(&dataset).unwrap()["blocks"].as_array().unwrap().len() <= 4097);
+    let batches = load(&dataset, Plan { shuffle: true, ..IN_ORDER });
+    assert_eq!(batches.iter().map(|batch| batch.rows).sum::<usize>(), 2_250_000);
+    assert_eq!(batches.iter().flat_map(|batch| &batch.labels).sum::<f32>(), 750_000.0);
+}
+
+#[test]
+fn dropping_an_endless_loader_returns() {
+    let folder = Folder::new();
+    let plan = Plan { epochs: u64::MAX, ..IN_ORDER };
+    let mut loader = Loader::start(folder.scan(numbered(10, 0)).unwrap(), plan).unwrap();
+    assert!(loader.next_into(&mut Batch::default()).unwrap());
+    drop(loader);
+}
+
+#[test]
+fn impossible_plans_are_refused() {
+    let dataset = Folder::new().scan(numbered(10, 0)).unwrap();
+    assert_refused(try_load(&dataset, Plan { global_batch: 0, ..IN_ORDER }), &["batch size"]);
+    assert_refused(try_load(&dataset, Plan { rank: 1, ..IN_ORDER }), &["no rank 1"]);
+}

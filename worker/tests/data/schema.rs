@@ -1,0 +1,122 @@
+//! Column kinds, scaling and warnings.
+
+use farpull_worker::Shape;
+use farpull_worker::data::{Schema, scan_with_schema};
+
+use super::*;
+
+fn table(header: &str, rows: usize, row: impl Fn(usize) -> String) -> String {
+    (0..rows).fold(format!("label,{header}\n"), |text, n| text + &format!("{},{}\n", n % 2, row(n)))
+}
+
+fn mean_and_deviation(values: &[f32]) -> (f32, f32) {
+    let mean = values.iter().sum::<f32>() / values.len() as f32;
+    (mean, (values.iter().map(|v| (v - mean).powi(2)).sum::<f32>() / values.len() as f32).sqrt())
+}
+
+#[test]
+fn one_fraction_in_the_last_row_makes_a_column_numeric() {
+    let folder = Folder::new();
+    let whole = table("a,b", 5000, |n| format!("{},{}.0", n % 7, n % 5));
+    assert_eq!(folder.scan(&whole).unwrap().schema().shape(), Shape { fields: 2, numeric: 0 });
+    let dataset = folder.scan(whole + "1,0.5,3\n").unwrap();
+    assert_eq!((dataset.rows(), dataset.positives()), (5001, 2501));
+    assert_eq!(
+        dataset.schema().to_string(),
+        "label: \"label\"\ncategories (estimated distinct values): b (5)\nnumeric: a"
+    );
+    assert_eq!(bags(&load(&dataset, IN_ORDER)[0])[5000], [id("b", "3")]);
+}
+
+#[test]
+fn options_choose_the_label_and_the_kinds() {
+    let folder = Folder::new();
+    let path = folder.write("t", "Bought,age,note,note,city\n1,30,x,y,a\n0,40,x,y,b\n");
+    let options =
+        Options { label: Some("bought".into()), ignore: names(&["NOTE"]), numeric: names(&["Age"]) };
+    let batch = load(&scan(&[path], &options).unwrap(), IN_ORDER).remove(0);
+    assert_eq!((batch.ids, batch.numeric), (vec![id("city", "a"), id("city", "b")], vec![-1.0, 1.0]));
+}
+
+#[test]
+fn scaling_survives_offsets_tails_and_extremes() {
+    let columns: [fn(usize) -> f64; 4] = [
+        |n| 1.7e9 + n as f64 / 8.0,
+        |n| (n % 100) as f64 * 1e-9,
+        |n| 1e7 / (n + 1).pow(2) as f64 - 2.0,
+        |n| if n % 2 == 0 { f64::MAX } else { -0.5 },
+    ];
+    for column in columns {
+        let values = read(table("x", 3000, |n| format!("{:e}", column(n)))).numeric;
+        let (mean, deviation) = mean_and_deviation(&values);
+        assert!(mean.abs() < 0.02 && (deviation - 1.0).abs() < 0.05, "mean {mean}, deviation {deviation}");
+    }
+    assert_eq!(read("label,x\n1,2.5\n0,2.5\n1,NaN\n0,1e999\n").numeric, [0.0; 4]);
+}
+
+#[test]
+fn test_values_far_outside_the_training_range_are_clipped() {
+    let folder = Folder::new();
+    let train = folder.scan("label,x\n1,0.5\n0,1.5\n").unwrap();
+    let test = scan_with_schema(&[folder.write("test", "label,x\n1,1e308\n1,-1e308\n0,2\n")], train.schema());
+    assert_eq!(load(&test.unwrap(), IN_ORDER)[0].numeric, [8.0, -8.0, 2.0]);
+}
+
+#[test]
+fn raw_libsvm_measurements_are_scaled_feature_by_feature() {
+    let batch = read("1 1:2000 2:1 3:300\n0 1:3000 2:1 900000:-1e30\n");
+    assert_eq!(batch.weights, [-1.0, 1.0, 1.0, 1.0, 1.0, -8.0]);
+}
+
+#[test]
+fn suspect_columns_are_warned_of() {
+    let row = |n: usize| format!("r{n},{},,0.5,{}", n / 2, ["4.4", "5.1", "4.4.2"][n % 3]);
+    let dataset = Folder::new().scan(table("key,user,void,fixed,version", 20_000, row)).unwrap();
+    let expected = [
+        "\"key\" has values that are nearly all different",
+        "\"void\" is always blank",
+        "\"fixed\" never",
+        "\"4.4.2\"",
+    ];
+    let warnings = dataset.schema().warnings();
+    assert_eq!(warnings.len(), expected.len(), "{warnings:?}");
+    assert!(warnings.iter().zip(expected).all(|(warning, part)| warning.contains(part)), "{warnings:?}");
+    assert!(Folder::new().scan("label,a\n1,x\n").unwrap().schema().warnings()[0].contains("same label"));
+}
+
+#[test]
+fn other_files_are_matched_by_column_name() {
+    let folder = Folder::new();
+    let first = folder.write("first", "label,x,user\n1,0.5,a\n0,1.5,b\n");
+    let second = folder.write("second", gzip("User;extra;LABEL;X\na;?;1;0,5\nb;?;0;1,5\n"));
+    let train = scan(&[&first], &Options::default()).unwrap();
+    assert_eq!(
+        load(&scan_with_schema(&[&second], train.schema()).unwrap(), IN_ORDER),
+        load(&train, IN_ORDER)
+    );
+    let both = load(&scan(&[first, second], &Options::default()).unwrap(), IN_ORDER).remove(0);
+    assert_eq!((both.entries, both.numeric), (vec![0, 1, 0, 1], vec![-1.0, 1.0, -1.0, 1.0]));
+
+    let check = |text| scan_with_schema(&[folder.write("test", text)], train.schema());
+    assert_refused(check("x,other\n1,2\n"), &["lacks \"label\", \"user\""]);
+    assert_refused(
+        check("label,x,user\n1,cheap,a\n"),
+        &["line 2, column \"x\"", "\"cheap\" is not a number"],
+    );
+    assert_refused(check("1 3:1\n"), &["looks like libsvm"]);
+}
+
+#[test]
+fn the_stored_schema_keeps_its_form() {
+    let stored = r#"{"version":1,"inputs":{"table":{"label":"label","categories":[{"name":"User","distinct":2}],"numeric":[{"name":"x","scale":{"log":false,"center":1.0,"factor":2.0}}],"ignored":[]}},"warnings":[]}"#;
+    let folder = Folder::new();
+    let dataset = folder.scan("label,x,User\n1,0.5,a\n0,1.5,b\n").unwrap();
+    assert_eq!(serde_json::to_string(dataset.schema()).unwrap(), stored);
+    // Computed with the xxHash reference library.
+    assert_eq!(load(&dataset, IN_ORDER)[0].ids[0], 0x5eef_909d_e59a_948d);
+
+    assert_eq!(serde_json::from_str::<Dataset>(&serde_json::to_string(&dataset).unwrap()).unwrap(), dataset);
+    assert_eq!(postcard::from_bytes::<Dataset>(&postcard::to_stdvec(&dataset).unwrap()).unwrap(), dataset);
+    let newer: Schema = serde_json::from_str(&stored.replace("\"version\":1", "\"version\":2")).unwrap();
+    assert_refused(scan_with_schema(&[folder.write("test", "")], &newer), &["version 2"]);
+}
