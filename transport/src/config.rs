@@ -1,0 +1,121 @@
+//! An endpoint's settings.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, RdmaSettings};
+
+/// How bytes travel between two processes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    /// Shared memory within a host, else RDMA where a probe succeeds, else TCP.
+    #[default]
+    Auto,
+    /// Reliable-connected queue pairs. They must work at the start; TCP stands in while they are down.
+    Rdma,
+    /// Copies to and from the peer's mapped memory.
+    Shm,
+    /// Frames on a socket.
+    Tcp,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Rdma => "rdma",
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        })
+    }
+}
+
+impl FromStr for Transport {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        [Self::Auto, Self::Rdma, Self::Shm, Self::Tcp]
+            .into_iter()
+            .find(|transport| transport.to_string() == name)
+            .ok_or_else(|| Error::Config(format!("{name:?} is no transport; choose auto, rdma, shm or tcp")))
+    }
+}
+
+/// What the processes of one job prove to each other. It never crosses the wire, and never prints.
+#[derive(Clone)]
+pub struct Secret(String);
+
+impl Secret {
+    /// Takes a secret that the user chose. Blank space around it is ignored.
+    pub fn new(text: &str) -> Result<Self, Error> {
+        match text.trim() {
+            "" => Err(Error::Config("the secret is empty; make one with `openssl rand -hex 32`".into())),
+            text => Ok(Self(text.into())),
+        }
+    }
+
+    /// Makes a secret of 256 random bits.
+    pub fn random() -> Self {
+        Self(random::<[u8; 32]>().iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
+    /// The text, for handing to a child process.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+pub(crate) fn random<T: bytemuck::Pod>() -> T {
+    let mut value = T::zeroed();
+    getrandom::fill(bytemuck::bytes_of_mut(&mut value)).expect("the kernel supplies random bytes");
+    value
+}
+
+/// Settings for an [`Endpoint`](crate::Endpoint). Start from [`Config::new`] and change fields.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// Shared by every process of the job.
+    pub secret: Secret,
+    /// The back end to use.
+    pub transport: Transport,
+    /// Whether `Auto` may pick shared memory.
+    pub auto_shm: bool,
+    /// Whether `Auto` may pick RDMA. Turn it off when all peers are local, so that no memory is pinned.
+    pub auto_rdma: bool,
+    /// Devices and fabric parameters.
+    pub rdma: RdmaSettings,
+    /// How long to keep trying a peer that is not listening yet.
+    pub connect_timeout: Duration,
+    /// How long a peer may be silent or unreachable before it counts as lost.
+    pub peer_timeout: Duration,
+    /// How long a wait polls before it sleeps. Use zero when threads outnumber cores.
+    pub spin: Duration,
+}
+
+impl Config {
+    /// The default settings.
+    pub fn new(secret: Secret) -> Self {
+        let alone = std::thread::available_parallelism().is_ok_and(|cores| cores.get() == 1);
+        Self {
+            secret,
+            transport: Transport::Auto,
+            auto_shm: true,
+            auto_rdma: true,
+            rdma: RdmaSettings::default(),
+            connect_timeout: Duration::from_secs(30),
+            peer_timeout: Duration::from_secs(30),
+            spin: Duration::from_micros(if alone { 0 } else { 50 }),
+        }
+    }
+}

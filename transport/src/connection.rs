@@ -1,0 +1,273 @@
+//! A connection to one peer, as the application sees it.
+
+use std::collections::{HashMap, VecDeque};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crate::control::{MESSAGE_BYTES_MAX, Peer};
+use crate::link::Watch;
+use crate::state::{MESSAGE_WINDOW, Shared, State};
+use crate::waiter::Sleeper;
+use crate::{Batch, Endpoint, Error, Remote, RemoteKey, Transport};
+
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Carries batches to one peer, in order, over whichever link works.
+///
+/// Work advances while the connection is polled or waited on. [`poll`](Self::poll) collects what has
+/// happened, and the `take_` methods hand it out. An error is final, and comes only after everything that
+/// happened before it has been collected.
+pub struct Connection {
+    /// A forked child must not drop it: that would shut the parent's sockets.
+    shared: ManuallyDrop<Arc<Shared>>,
+    endpoint: Endpoint,
+    peer: Peer,
+    id: u32,
+    opened: HashMap<[u8; RemoteKey::BYTES], Remote>,
+    completed: VecDeque<Batch>,
+    notices: VecDeque<u16>,
+    notices_taken: u64,
+    messages: VecDeque<Vec<u8>>,
+    sleeper: Sleeper,
+}
+
+impl Connection {
+    pub(crate) fn new(shared: Arc<Shared>, endpoint: Endpoint, peer: Peer) -> Self {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        Self {
+            shared: ManuallyDrop::new(shared),
+            sleeper: Sleeper::new(endpoint.config().spin),
+            endpoint,
+            peer,
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            opened: HashMap::new(),
+            completed: VecDeque::new(),
+            notices: VecDeque::new(),
+            notices_taken: 0,
+            messages: VecDeque::new(),
+        }
+    }
+
+    /// The peer's address, as errors give it.
+    pub fn peer(&self) -> &str {
+        &self.peer.name
+    }
+
+    /// The peer's [`Endpoint::instance`]. A restarted process has another.
+    pub fn peer_instance(&self) -> u64 {
+        self.peer.instance
+    }
+
+    /// The back end of the latest link.
+    pub fn transport(&self) -> Transport {
+        self.shared.state.lock().transport
+    }
+
+    /// How many RDMA ports carry the latest link.
+    pub fn rails(&self) -> usize {
+        self.shared.state.lock().rails
+    }
+
+    /// How often the link has been replaced.
+    pub fn relinks(&self) -> u64 {
+        self.shared.state.lock().relinks
+    }
+
+    /// Makes the memory that a key from this peer names usable in batches. Nothing is sent.
+    pub fn open(&mut self, key: &RemoteKey) -> Remote {
+        *self.opened.entry(key.to_bytes()).or_insert_with(|| {
+            let remotes = &mut self.shared.state.lock().traffic.remotes;
+            remotes.push(*key);
+            let index = remotes.len() as u32 - 1;
+            Remote { connection: self.id, index, len: key.len(), writable: key.is_writable() }
+        })
+    }
+
+    /// Starts a batch. Batches complete in the order posted; a completed write is in the peer's memory.
+    /// If the connection has failed, the next poll says so.
+    #[inline]
+    pub fn post(&mut self, batch: Batch) -> Result<(), Error> {
+        self.endpoint.origin().check()?;
+        if !batch.fits_connection(self.id) {
+            return Err(Error::Misuse("this batch names memory that was opened on another connection"));
+        }
+        let mut state = self.shared.state.lock();
+        state.traffic.taken = self.notices_taken;
+        state.traffic.post(batch);
+        self.shared.drive(&mut state, |link, traffic| link.submit(traffic));
+        Ok(())
+    }
+
+    /// Collects completions, notices and messages without blocking. Returns whether any are new.
+    #[inline]
+    pub fn poll(&mut self) -> Result<bool, Error> {
+        self.endpoint.origin().check()?;
+        self.shared.mark_attended();
+        let mut state = self.shared.state.lock();
+        state.traffic.taken = self.notices_taken;
+        self.shared.drive(&mut state, |link, traffic| link.progress(traffic));
+        if !has_news(&state) {
+            return state.failure.clone().map_or(Ok(false), Err);
+        }
+        transfer(&mut state.traffic.completed, &mut self.completed);
+        transfer(&mut state.traffic.notices, &mut self.notices);
+        transfer(&mut state.messages.inbox, &mut self.messages);
+        Ok(true)
+    }
+
+    /// The oldest completed batch that a poll has collected.
+    #[inline]
+    pub fn take_completed(&mut self) -> Option<Batch> {
+        self.completed.pop_front()
+    }
+
+    /// The oldest notice that a poll has collected. The peer's batches wait while 64 are untaken.
+    #[inline]
+    pub fn take_notice(&mut self) -> Option<u16> {
+        self.notices.pop_front().inspect(|_| self.notices_taken += 1)
+    }
+
+    /// The oldest message that a poll has collected.
+    pub fn take_message(&mut self) -> Option<Vec<u8>> {
+        self.messages.pop_front().inspect(|_| {
+            self.shared.state.lock().messages.taken += 1;
+            self.shared.attention.notify_one();
+        })
+    }
+
+    /// Sends up to 1 MiB over the control connection: for keys and set-up, not for speed. Messages arrive
+    /// once and in order, but are not ordered against batches.
+    pub fn send_message(&mut self, message: &[u8]) -> Result<(), Error> {
+        self.endpoint.origin().check()?;
+        if message.len() > MESSAGE_BYTES_MAX {
+            return Err(Error::Misuse("a message holds at most 1 MiB; write larger data to an inbox"));
+        }
+        let outbox = &mut self.shared.state.lock().messages.outbox;
+        if outbox.len() == MESSAGE_WINDOW {
+            return Err(Error::Misuse("the peer has not taken the last 256 messages; wait for its answer"));
+        }
+        outbox.push_back(message.into());
+        self.shared.attention.notify_one();
+        Ok(())
+    }
+
+    /// Waits for the oldest batch to complete.
+    #[inline]
+    pub fn wait_completed(&mut self, timeout: Duration) -> Result<Batch, Error> {
+        self.wait_for("a transfer with", timeout, Self::take_completed)
+    }
+
+    /// Waits for the next notice.
+    #[inline]
+    pub fn wait_notice(&mut self, timeout: Duration) -> Result<u16, Error> {
+        self.wait_for("a notice from", timeout, Self::take_notice)
+    }
+
+    /// Waits for the next message.
+    pub fn wait_message(&mut self, timeout: Duration) -> Result<Vec<u8>, Error> {
+        self.wait_for("a message from", timeout, Self::take_message)
+    }
+
+    /// Closes the connection, and gives the peer `reason` as its error.
+    pub fn abort(self, reason: &str) {
+        if !self.endpoint.origin().is_inherited() {
+            self.shared.state.lock().closing = Some(Some(reason.into()));
+        }
+    }
+
+    #[inline]
+    fn wait_for<T>(
+        &mut self,
+        what: &str,
+        timeout: Duration,
+        take: fn(&mut Self) -> Option<T>,
+    ) -> Result<T, Error> {
+        let mut began = None;
+        loop {
+            if let Some(item) = take(self) {
+                return Ok(item);
+            }
+            if self.poll()? {
+                continue;
+            }
+            // The clock is read only once there is really something to wait for.
+            let waited = began.map_or(Duration::ZERO, |began: Instant| began.elapsed());
+            began.get_or_insert_with(Instant::now);
+            let mut sleeper = std::mem::take(&mut self.sleeper);
+            let woken = sleeper.wait(std::slice::from_mut(self), None, timeout.saturating_sub(waited));
+            self.sleeper = sleeper;
+            if !woken {
+                return Err(Error::Timeout { what: format!("{what} {}", self.peer()), waited: timeout });
+            }
+        }
+    }
+
+    /// Prepares for sleep. Returns false if there is news, and so no reason to sleep.
+    pub(crate) fn arm(&mut self, watches: &mut Vec<Watch>) -> bool {
+        let mut state = self.shared.state.lock();
+        state.sleeping = true;
+        self.shared
+            .drive(&mut state, |link, traffic| link.arm(watches).and_then(|()| link.progress(traffic)));
+        watches.extend(state.link.as_ref().and_then(|link| link.needs_service()));
+        watches.push(Watch { fd: self.shared.doorbell.fd(), writable: false });
+        !has_news(&state) && state.failure.is_none()
+    }
+
+    pub(crate) fn disarm(&mut self, rung: bool) {
+        let mut state = self.shared.state.lock();
+        state.sleeping = false;
+        if let Some(link) = &mut state.link {
+            link.disarm();
+        }
+        if rung {
+            self.shared.doorbell.silence();
+        }
+    }
+}
+
+#[inline]
+fn has_news(state: &State) -> bool {
+    !(state.traffic.completed.is_empty()
+        && state.traffic.notices.is_empty()
+        && state.messages.inbox.is_empty())
+}
+
+#[inline]
+fn transfer<T>(from: &mut VecDeque<T>, to: &mut VecDeque<T>) {
+    while let Some(item) = from.pop_front() {
+        to.push_back(item);
+    }
+}
+
+impl AsMut<Connection> for Connection {
+    fn as_mut(&mut self) -> &mut Connection {
+        self
+    }
+}
+
+impl std::fmt::Debug for Connection {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Connection({})", self.peer())
+    }
+}
+
+impl Drop for Connection {
+    /// Batches still in flight may or may not take effect.
+    fn drop(&mut self) {
+        if self.endpoint.origin().is_inherited() {
+            return;
+        }
+        {
+            let mut state = self.shared.state.lock();
+            state.quiesce();
+            state.closing.get_or_insert(None);
+            self.shared.attention.notify_one();
+            // The process may be about to exit, and the peer should not take that for a crash.
+            self.shared.ended.wait_while_for(&mut state, |state| state.supervised, GOODBYE_TIMEOUT);
+        }
+        // SAFETY: this is the field's last use.
+        unsafe { ManuallyDrop::drop(&mut self.shared) };
+    }
+}

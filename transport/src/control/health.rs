@@ -1,0 +1,137 @@
+//! When to repair a connection, when to look for a better link, and when to give up. No I/O and no clock:
+//! time arrives as ticks.
+
+use std::time::Duration;
+
+use super::Role;
+
+const TICK_MAX: Duration = Duration::from_millis(500);
+/// After this much silence the dialer looks for another route.
+const SUSPECT_AFTER: Duration = Duration::from_secs(3);
+/// How long an acceptor whose control socket was closed waits for the dialer to come back.
+const REDIAL_GRACE: Duration = Duration::from_secs(3);
+/// Repairs in a row after which nothing got done, before RDMA is passed over, and before giving up.
+const STRIKES_TO_SHUN_RDMA: u32 = 3;
+const STRIKES_MAX: u32 = 10;
+const HEAL_AFTER_MIN: Duration = Duration::from_secs(1);
+const HEAL_AFTER_MAX: Duration = Duration::from_secs(30);
+
+/// What a repair should do.
+pub(super) struct Verdict {
+    /// Why the link must be replaced. Without a reason it is replaced only by a better one.
+    pub(super) trouble: Option<String>,
+    pub(super) shun_rdma: Option<String>,
+}
+
+pub(super) struct Health {
+    peer_timeout: Duration,
+    silent_for: Duration,
+    closed_for: Option<Duration>,
+    /// Why the link is down, and for how long.
+    fault: Option<(String, Duration)>,
+    strikes: u32,
+    /// The fault that began the run of strikes.
+    first_cause: String,
+    achieved: Option<u64>,
+    rails: usize,
+    best_rails: usize,
+    since_repair: Duration,
+    heal_after: Duration,
+}
+
+impl Health {
+    pub(super) fn new(peer_timeout: Duration, rails: usize) -> Self {
+        Self {
+            peer_timeout,
+            silent_for: Duration::ZERO,
+            closed_for: None,
+            fault: None,
+            strikes: 0,
+            first_cause: String::new(),
+            achieved: None,
+            rails,
+            best_rails: rails,
+            since_repair: Duration::ZERO,
+            heal_after: HEAL_AFTER_MIN,
+        }
+    }
+
+    pub(super) fn tick(&self) -> Duration {
+        (self.peer_timeout / 8).clamp(Duration::from_millis(1), TICK_MAX)
+    }
+
+    pub(super) fn heard(&mut self) {
+        self.silent_for = Duration::ZERO;
+    }
+
+    pub(super) fn channel_closed(&mut self) {
+        self.closed_for = Some(Duration::ZERO);
+    }
+
+    pub(super) fn link_failed(&mut self, cause: String) {
+        self.fault.get_or_insert((cause, Duration::ZERO));
+    }
+
+    /// Fails with the reason to give up.
+    pub(super) fn pass_tick(&mut self, role: Role) -> Result<(), String> {
+        let (tick, timeout) = (self.tick(), self.peer_timeout);
+        let clocks = [&mut self.silent_for, &mut self.since_repair].into_iter();
+        let clocks =
+            clocks.chain(&mut self.closed_for).chain(self.fault.as_mut().map(|(_, down_for)| down_for));
+        clocks.for_each(|clock| *clock += tick);
+        if role == Role::Acceptor && self.closed_for.is_some_and(|closed_for| closed_for > REDIAL_GRACE) {
+            return Err("its process has ended; see its log for the cause".into());
+        }
+        if self.silent_for > timeout {
+            return Err(format!("no heartbeat for {timeout:?}; it is frozen, or the network is down"));
+        }
+        match &self.fault {
+            Some((cause, down_for)) if *down_for > timeout => {
+                Err(format!("no new link in {timeout:?} after this: {cause}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn trouble(&self) -> Option<String> {
+        let closed = self.closed_for.map(|_| "the control connection was closed".into());
+        let silent =
+            (self.silent_for > SUSPECT_AFTER).then(|| format!("no heartbeat for {:?}", self.silent_for));
+        self.fault.as_ref().map(|(cause, _)| cause.clone()).or(closed).or(silent)
+    }
+
+    /// Whether the dialer should open a new control socket, and after what pause.
+    pub(super) fn pause_before_redial(&self) -> Option<Duration> {
+        let wants_better = self.rails < self.best_rails && self.since_repair >= self.heal_after;
+        (wants_better || self.trouble().is_some()).then(|| Duration::from_millis((1 << self.strikes) - 1))
+    }
+
+    /// `achieved` grows whenever work gets done. Fails with the first cause once repairs have stopped helping.
+    pub(super) fn begin_repair(&mut self, achieved: u64) -> Result<Verdict, String> {
+        match &self.fault {
+            Some((cause, _)) if self.achieved.replace(achieved) != Some(achieved) => {
+                (self.strikes, self.first_cause) = (0, cause.clone());
+            }
+            Some(_) => self.strikes += 1,
+            None => {}
+        }
+        let trouble = self.trouble();
+        if trouble.is_none() {
+            (self.since_repair, self.heal_after) =
+                (Duration::ZERO, (self.heal_after * 2).min(HEAL_AFTER_MAX));
+        } else if self.since_repair > HEAL_AFTER_MAX {
+            self.heal_after = HEAL_AFTER_MIN;
+        }
+        let history = format!("{} new links failed in a row, first thus: {}", self.strikes, self.first_cause);
+        if self.strikes >= STRIKES_MAX {
+            return Err(history);
+        }
+        Ok(Verdict { trouble, shun_rdma: (self.strikes >= STRIKES_TO_SHUN_RDMA).then_some(history) })
+    }
+
+    pub(super) fn repaired(&mut self, rails: usize) {
+        (self.silent_for, self.since_repair) = (Duration::ZERO, Duration::ZERO);
+        (self.closed_for, self.fault) = (None, None);
+        (self.rails, self.best_rails) = (rails, self.best_rails.max(rails));
+    }
+}

@@ -1,0 +1,167 @@
+//! Choosing and making a link. Both sides run these steps together and reach the same end.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use super::channel::STEP_TIMEOUT;
+use super::dial::{Backoff, dial};
+use super::handshake::Purpose;
+use super::session::Side;
+use super::{Channel, Setback};
+use crate::endpoint::Context;
+use crate::link::{Link, NOTICE_WINDOW};
+use crate::state::Shared;
+use crate::tcp::TcpLink;
+use crate::{Transport, rdma, shm};
+
+/// How often queue pairs are tried at the start when TCP is not allowed to stand in.
+const RDMA_TRIES: u32 = 3;
+
+/// Who a side is, and its limits.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Introduction {
+    pub(super) instance: u64,
+    host: u64,
+    transport: Transport,
+    notice_window: u64,
+    message_bytes_max: u64,
+    /// Other addresses on which its listener can be reached.
+    addresses: Vec<IpAddr>,
+}
+
+impl Introduction {
+    pub(super) fn of(context: &Context, side: &Side) -> Self {
+        let is_wildcard = matches!(side, Side::Acceptor(arrivals) if arrivals.is_wildcard());
+        let fabric = context.fabric().ok().filter(|_| is_wildcard);
+        Self {
+            instance: context.instance,
+            host: context.host,
+            transport: context.config.transport,
+            notice_window: NOTICE_WINDOW,
+            message_bytes_max: super::MESSAGE_BYTES_MAX as u64,
+            addresses: fabric.map(|fabric| fabric.ip_addresses()).unwrap_or_default(),
+        }
+    }
+
+    /// Where to look for this side again, having reached it at `address`.
+    pub(super) fn routes(&self, address: SocketAddr) -> Vec<SocketAddr> {
+        let others = self.addresses.iter().filter(|&&ip| !address.ip().is_loopback() && ip != address.ip());
+        let others = others.take(crate::memory::RAILS_MAX).map(|&ip| SocketAddr::new(ip, address.port()));
+        [address].into_iter().chain(others).collect()
+    }
+}
+
+/// What two sides can do together.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    transport: Transport,
+    same_host: bool,
+}
+
+impl Terms {
+    pub(super) fn between(ours: &Introduction, theirs: &Introduction) -> Result<Self, String> {
+        if (ours.notice_window, ours.message_bytes_max) != (theirs.notice_window, theirs.message_bytes_max) {
+            return Err("it was built with other limits; run the same farpull release everywhere".into());
+        }
+        let transport = match (ours.transport, theirs.transport) {
+            (Transport::Auto, chosen) | (chosen, Transport::Auto) => chosen,
+            (ours, theirs) if ours == theirs => ours,
+            (ours, theirs) => {
+                return Err(format!("its transport is {theirs} and ours is {ours}; set both alike"));
+            }
+        };
+        Ok(Self { transport, same_host: ours.host == theirs.host })
+    }
+}
+
+pub(super) struct Negotiation<'a> {
+    pub(super) context: &'a Context,
+    pub(super) shared: &'a Shared,
+    pub(super) side: &'a mut Side,
+    pub(super) channel: &'a mut Channel,
+    pub(super) terms: Terms,
+}
+
+impl Negotiation<'_> {
+    pub(super) async fn first_link(&mut self) -> Result<Box<dyn Link>, Setback> {
+        match self.terms.transport {
+            Transport::Rdma => self.insist_on_rdma().await,
+            _ => self.best_link(None).await,
+        }
+    }
+
+    /// The best link that works now. `shun_rdma` is our reason not to try queue pairs.
+    pub(super) async fn best_link(&mut self, shun_rdma: Option<String>) -> Result<Box<dyn Link>, Setback> {
+        let not_shm = match self.terms.transport {
+            Transport::Tcp => return self.tcp().await,
+            Transport::Shm => return self.shm().await,
+            Transport::Rdma => String::new(),
+            Transport::Auto => match self.shm().await {
+                Err(Setback::Declined(cause)) => format!("no shared memory ({cause}), and "),
+                outcome => return outcome,
+            },
+        };
+        match self.rdma(shun_rdma).await {
+            Err(Setback::Declined(cause)) => {
+                self.context.warn_once(format!("using TCP: {not_shm}no RDMA ({cause})"))
+            }
+            outcome => return outcome,
+        }
+        self.tcp().await
+    }
+
+    pub(super) async fn rdma(&mut self, shun: Option<String>) -> Result<Box<dyn Link>, Setback> {
+        let fabric = shun.map_or_else(|| self.context.fabric(), Err);
+        let (fabric, ()) = self.channel.agree(fabric.map(|fabric| (fabric, ()))).await?;
+        rdma::negotiate(&fabric, self.channel, self.side.role()).await
+    }
+
+    async fn insist_on_rdma(&mut self) -> Result<Box<dyn Link>, Setback> {
+        let mut backoff = Backoff::up_to(Duration::from_secs(1));
+        let mut first_cause = None;
+        for _ in 0..RDMA_TRIES {
+            match self.rdma(None).await {
+                Err(Setback::Declined(cause)) => _ = first_cause.get_or_insert(cause),
+                outcome => return outcome,
+            }
+            backoff.pause().await;
+        }
+        let cause = first_cause.unwrap_or_default();
+        Err(Setback::Declined(format!("RDMA failed {RDMA_TRIES} times, first thus: {cause}")))
+    }
+
+    async fn shm(&mut self) -> Result<Box<dyn Link>, Setback> {
+        if !self.terms.same_host {
+            return Err(Setback::Declined("the peer is on another host, or in another container".into()));
+        }
+        let half = self.context.shm().and_then(|()| shm::Half::new(&self.shared.doorbell));
+        let (half, offer) = self.channel.agree(half).await?;
+        Ok(self.channel.agree(half.join(&offer).map(|link| (link, ()))).await?.0)
+    }
+
+    async fn tcp(&mut self) -> Result<Box<dyn Link>, Setback> {
+        let turned_down = || io::Error::other("the peer did not open a data socket");
+        let data = match self.side {
+            Side::Dialer { session } => {
+                self.channel.exchange(&()).await?;
+                let address = self.channel.stream().peer_addr()?;
+                let dialed = dial(self.context, address, Purpose::Data { session: *session }).await;
+                dialed.map_err(io::Error::other)?.ok_or_else(turned_down)?
+            }
+            Side::Acceptor(arrivals) => {
+                // Sockets left over from a negotiation that was cut short.
+                while arrivals.data.try_recv().is_ok() {}
+                self.channel.exchange(&()).await?;
+                timeout(STEP_TIMEOUT, arrivals.data.recv()).await.ok().flatten().ok_or_else(turned_down)?
+            }
+        };
+        let link = TcpLink::new(data.into_socket()?, self.context.registry.clone());
+        // No frame may be sent before both sides have finished with the socket's greeting.
+        self.channel.exchange(&()).await?;
+        Ok(Box::new(link))
+    }
+}

@@ -1,0 +1,76 @@
+//! Serves a TCP link while the application is busy elsewhere, so that its operations stay one-sided.
+//!
+//! An application that polls serves the link itself, with no second thread in the path.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::time::{sleep, timeout};
+
+use crate::link::Watch;
+use crate::state::{Shared, State};
+
+/// The application counts as absent after this long without a poll.
+const ABSENCE: Duration = Duration::from_millis(2);
+/// An application that comes back, posts more than the socket takes and leaves again is noticed this soon.
+const RECHECK: Duration = Duration::from_millis(100);
+
+/// Runs until the link is gone.
+pub(super) async fn serve(shared: Arc<Shared>) {
+    while let Some(is_absent) = application_is_absent(&shared) {
+        if is_absent {
+            stand_in(&shared).await;
+        }
+        sleep(ABSENCE).await;
+    }
+}
+
+fn watch(state: &State) -> Option<Watch> {
+    state.link.as_ref()?.needs_service()
+}
+
+fn application_is_absent(shared: &Shared) -> Option<bool> {
+    if shared.attended.swap(false, Relaxed) {
+        return Some(false);
+    }
+    watch(&shared.state.lock()).map(|_| true)
+}
+
+/// The socket is registered only meanwhile: otherwise each packet would wake this thread too.
+async fn stand_in(shared: &Shared) -> Option<()> {
+    let socket = {
+        let state = shared.state.lock();
+        // SAFETY: the link keeps its descriptor open, and cannot be dropped while the state is locked.
+        unsafe { BorrowedFd::borrow_raw(watch(&state)?.fd) }.try_clone_to_owned().ok()?
+    };
+    // SAFETY: an `OwnedFd` stays open, and the same, until it is dropped.
+    let socket = unsafe { AsyncFd::register(socket) }.ok()?;
+    while !shared.attended.load(Relaxed) {
+        let (watch, busy) = {
+            let mut state = shared.state.lock();
+            let achieved = state.traffic.achieved();
+            shared.drive(&mut state, |link, traffic| {
+                link.progress(traffic).and_then(|()| link.submit(traffic))
+            });
+            let watch = watch(&state)?;
+            if state.sleeping && (state.traffic.achieved() > achieved || watch.writable) {
+                shared.doorbell.ring();
+            }
+            (watch, rustix::io::ioctl_fionread(&socket).is_ok_and(|unread| unread > 0))
+        };
+        if busy {
+            tokio::task::yield_now().await;
+            continue;
+        }
+        let interest =
+            if watch.writable { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        if let Ok(ready) = timeout(RECHECK, socket.ready(interest)).await {
+            ready.ok()?.clear_ready();
+        }
+    }
+    Some(())
+}

@@ -1,0 +1,394 @@
+//! The task that looks after one connection: heartbeats, messages, and replacing a link that has failed.
+//!
+//! Every repair is the dialer's: it opens a new control socket, and the two negotiate again. The old link
+//! runs until the new one works, so a peer that is merely frozen can still be read.
+
+use std::future::pending;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+
+use super::dial::redial;
+use super::health::{Health, Verdict};
+use super::listener::Arrivals;
+use super::negotiate::{Introduction, Negotiation, Terms};
+use super::{Channel, Peer, Role, Setback, service};
+use crate::endpoint::Context;
+use crate::error::printable;
+use crate::link::{Link, LinkError, Tally};
+use crate::state::{MESSAGE_WINDOW, Shared};
+use crate::{Error, Transport};
+
+const GOODBYE_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub(super) enum Side {
+    Dialer { session: u128 },
+    Acceptor(Arrivals),
+}
+
+impl Side {
+    pub(super) fn role(&self) -> Role {
+        match self {
+            Self::Dialer { .. } => Role::Dialer,
+            Self::Acceptor(_) => Role::Acceptor,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Control {
+    Heartbeat {
+        messages_taken: u64,
+    },
+    Message {
+        number: u64,
+        bytes: Vec<u8>,
+    },
+    /// The sender's link has failed.
+    Broken {
+        cause: String,
+    },
+    Goodbye {
+        farewell: Farewell,
+        tally: Tally,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Farewell {
+    Done,
+    Aborted(String),
+    Refused(String),
+}
+
+struct Session {
+    context: Arc<Context>,
+    shared: Arc<Shared>,
+    side: Side,
+    terms: Terms,
+    peer: String,
+    /// Where the dialer looks for the peer, the last good address first.
+    routes: Vec<SocketAddr>,
+    /// `None` once it has been closed on us.
+    channel: Option<Channel>,
+    health: Health,
+    messages_sent: u64,
+    messages_acknowledged: u64,
+    /// At most one task each; both end with the session.
+    redial: JoinSet<Result<Channel, String>>,
+    service: JoinSet<()>,
+}
+
+/// Makes the first link, and leaves a task to look after it.
+pub(super) async fn start(
+    context: Arc<Context>,
+    mut channel: Channel,
+    name: String,
+    mut side: Side,
+) -> Result<(Arc<Shared>, Peer), Error> {
+    let failed = |cause: String| Error::Connect { peer: name.clone(), cause };
+    let shared = Arc::new(Shared::new()?);
+    let address = channel.stream().peer_addr().map_err(|error| failed(error.to_string()))?;
+    let ours = Introduction::of(&context, &side);
+    let theirs = channel.exchange(&ours).await.map_err(|error| failed(error.to_string()))?;
+    let terms = Terms::between(&ours, &theirs).map_err(failed)?;
+    let mut negotiation =
+        Negotiation { context: &context, shared: &shared, side: &mut side, channel: &mut channel, terms };
+    let link = negotiation.first_link().await.map_err(|setback| failed(setback.to_string()))?;
+    let mut session = Session {
+        health: Health::new(context.config.peer_timeout, link.rails()),
+        context,
+        shared: shared.clone(),
+        side,
+        terms,
+        peer: name.clone(),
+        routes: theirs.routes(address),
+        channel: Some(channel),
+        messages_sent: 0,
+        messages_acknowledged: 0,
+        redial: JoinSet::new(),
+        service: JoinSet::new(),
+    };
+    session.install(link);
+    tokio::spawn(session.run());
+    Ok((shared, Peer { name, instance: theirs.instance }))
+}
+
+impl Session {
+    async fn run(mut self) {
+        let mut ticks = interval(self.health.tick());
+        // Time for which this process was itself stopped is not held against the peer.
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let failure = loop {
+            let outcome = tokio::select! {
+                biased;
+                () = self.shared.attention.notified() => self.attend(),
+                control = receive(&mut self.channel) => self.hear(control),
+                channel = next_channel(&mut self.side, &mut self.redial) => match channel {
+                    Ok(channel) => self.repair(channel).await,
+                    Err(cause) => Err(self.lost(cause)),
+                },
+                _ = ticks.tick() => self.tick(),
+            };
+            match outcome {
+                Ok(()) => self.seek_peer_if_needed(),
+                Err(failure) => break failure,
+            }
+        };
+        self.end(failure).await;
+    }
+
+    /// Acts on what the application thread has left in the state.
+    fn attend(&mut self) -> Result<(), Error> {
+        self.send_messages();
+        let (closing, fault) = {
+            let mut state = self.shared.state.lock();
+            (state.closing.is_some(), state.fault.take())
+        };
+        match fault {
+            Some(LinkError::Refused(cause)) => return Err(Error::Refused { peer: self.peer.clone(), cause }),
+            Some(LinkError::Lost(cause)) if !closing => {
+                self.send(&Control::Broken { cause: cause.clone() });
+                self.health.link_failed(cause);
+            }
+            _ => {}
+        }
+        if closing { Err(Error::Closed { peer: self.peer.clone() }) } else { Ok(()) }
+    }
+
+    fn send(&mut self, control: &Control) {
+        if let Some(channel) = &mut self.channel {
+            channel.send(control);
+        }
+    }
+
+    fn send_messages(&mut self) {
+        let Some(channel) = &mut self.channel else { return };
+        let messages = &self.shared.state.lock().messages;
+        for (number, bytes) in (messages.peer_taken..).zip(&messages.outbox) {
+            if number >= self.messages_sent {
+                channel.send(&Control::Message { number, bytes: bytes.clone() });
+                self.messages_sent = number + 1;
+            }
+        }
+        if messages.taken > self.messages_acknowledged {
+            self.messages_acknowledged = messages.taken;
+            channel.send(&Control::Heartbeat { messages_taken: messages.taken });
+        }
+    }
+
+    fn hear(&mut self, control: io::Result<Control>) -> Result<(), Error> {
+        let control = match control {
+            Ok(control) => control,
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                return Err(self.refused(error.to_string()));
+            }
+            Err(_) => {
+                self.channel = None;
+                self.health.channel_closed();
+                return Ok(());
+            }
+        };
+        self.health.heard();
+        match control {
+            Control::Heartbeat { messages_taken } => {
+                let messages = &mut self.shared.state.lock().messages;
+                while messages.peer_taken < messages_taken && messages.outbox.pop_front().is_some() {
+                    messages.peer_taken += 1;
+                }
+            }
+            Control::Message { number, bytes } => self.accept_message(number, bytes)?,
+            Control::Broken { cause } => {
+                self.health.link_failed(format!("on the peer, {}", printable(&cause)))
+            }
+            Control::Goodbye { farewell, tally } => return Err(self.part(farewell, &tally)),
+        }
+        Ok(())
+    }
+
+    fn accept_message(&self, number: u64, bytes: Vec<u8>) -> Result<(), Error> {
+        self.shared.update(|state| {
+            let messages = &mut state.messages;
+            if number >= messages.taken + MESSAGE_WINDOW as u64 {
+                return Err(self.refused("the peer sent a message without a credit".into()));
+            }
+            // Those sent on an earlier control socket come again.
+            if number == messages.received {
+                messages.received += 1;
+                messages.inbox.push_back(bytes);
+            }
+            Ok(())
+        })
+    }
+
+    fn part(&mut self, farewell: Farewell, tally: &Tally) -> Error {
+        self.channel = None;
+        self.shared.update(|state| {
+            state.quiesce();
+            _ = state.traffic.reconcile(tally);
+        });
+        let peer = self.peer.clone();
+        match farewell {
+            Farewell::Done => Error::Closed { peer },
+            Farewell::Aborted(reason) => Error::Aborted { peer, reason: printable(&reason) },
+            Farewell::Refused(cause) => Error::Refused { peer, cause: printable(&cause) },
+        }
+    }
+
+    fn tick(&mut self) -> Result<(), Error> {
+        self.send(&Control::Heartbeat { messages_taken: self.messages_acknowledged });
+        self.health.pass_tick(self.side.role()).map_err(|cause| self.lost(cause))
+    }
+
+    fn seek_peer_if_needed(&mut self) {
+        if let Side::Dialer { session } = self.side
+            && self.redial.is_empty()
+            && let Some(pause) = self.health.pause_before_redial()
+        {
+            let redial = redial(self.context.clone(), self.routes.clone(), session);
+            self.redial.spawn(async move {
+                sleep(pause).await;
+                redial.await
+            });
+        }
+    }
+
+    /// Negotiates on a new control socket, and moves to it if that succeeds.
+    async fn repair(&mut self, mut channel: Channel) -> Result<(), Error> {
+        self.attend()?;
+        let achieved = self.shared.state.lock().traffic.achieved();
+        let verdict = self.health.begin_repair(achieved).map_err(|cause| self.lost(cause))?;
+        match self.relink(&mut channel, verdict).await {
+            Ok(()) => {}
+            Err(Setback::Declined(cause)) => return Err(self.lost(cause)),
+            Err(Setback::Channel(error)) => {
+                tracing::debug!("a repair of the link to {} was cut short: {error}", self.peer);
+                return Ok(());
+            }
+        }
+        if let Ok(address) = channel.stream().peer_addr() {
+            self.routes.sort_by_key(|&route| route != address);
+        }
+        (self.channel, self.messages_sent, self.messages_acknowledged) = (Some(channel), 0, 0);
+        self.send_messages();
+        Ok(())
+    }
+
+    async fn relink(&mut self, channel: &mut Channel, verdict: Verdict) -> Result<(), Setback> {
+        let theirs: Option<String> = channel.exchange(&verdict.trouble).await?;
+        let trouble = verdict.trouble.or(theirs.map(|cause| printable(&cause)));
+        if let Some(cause) = &trouble {
+            // The peer answers, so the old link has no more to give, and its queue pairs can be used again.
+            self.retire_link(cause);
+        }
+        let rails = self.shared.state.lock().rails;
+        let (context, shared, terms) = (&*self.context, &*self.shared, self.terms);
+        let mut negotiation = Negotiation { context, shared, side: &mut self.side, channel, terms };
+        let link = match (&trouble, verdict.shun_rdma) {
+            (Some(_), shun_rdma) => negotiation.best_link(shun_rdma).await?,
+            (None, _) => match negotiation.rdma(None).await {
+                Ok(link) if link.rails() > rails => link,
+                Err(Setback::Channel(error)) => return Err(error.into()),
+                _ => {
+                    self.health.repaired(rails);
+                    return Ok(());
+                }
+            },
+        };
+        self.retire_link("a better link was found");
+        let tally = self.shared.state.lock().traffic.tally();
+        let theirs = channel.exchange(&tally).await?;
+        self.shared
+            .update(|state| state.traffic.reconcile(&theirs))
+            .map_err(|fault| Setback::Declined(fault.to_string()))?;
+        if self.side.role() == Role::Dialer {
+            report(&self.peer, link.as_ref(), trouble.as_deref());
+        }
+        self.health.repaired(link.rails());
+        self.shared.state.lock().relinks += 1;
+        self.install(link);
+        Ok(())
+    }
+
+    fn retire_link(&mut self, cause: &str) {
+        self.shared.update(|state| state.quiesce());
+        self.health.link_failed(cause.into());
+    }
+
+    fn install(&mut self, link: Box<dyn Link>) {
+        self.service = JoinSet::new();
+        if link.needs_service().is_some() {
+            self.service.spawn(service::serve(self.shared.clone()));
+        }
+        self.shared.update(|state| {
+            state.install(link);
+            self.shared.drive(state, |link, traffic| link.submit(traffic));
+        });
+    }
+
+    async fn end(mut self, failure: Error) {
+        let (closing, tally) = {
+            let mut state = self.shared.state.lock();
+            state.quiesce();
+            (state.closing.clone(), state.traffic.tally())
+        };
+        let farewell = match (closing, &failure) {
+            (Some(Some(reason)), _) => Farewell::Aborted(printable(&reason)),
+            (_, Error::Refused { cause, .. }) => Farewell::Refused(cause.clone()),
+            (Some(None), _) => Farewell::Done,
+            (None, _) => Farewell::Aborted(failure.to_string()),
+        };
+        if let Some(channel) = &mut self.channel {
+            channel.send(&Control::Goodbye { farewell, tally });
+            _ = timeout(GOODBYE_TIMEOUT, channel.flush()).await;
+        }
+        self.shared.update(|state| (state.failure, state.supervised) = (Some(failure), false));
+        self.shared.ended.notify_all();
+    }
+
+    fn lost(&self, cause: String) -> Error {
+        Error::Lost { peer: self.peer.clone(), cause }
+    }
+
+    fn refused(&self, cause: String) -> Error {
+        Error::Refused { peer: self.peer.clone(), cause }
+    }
+}
+
+async fn receive(channel: &mut Option<Channel>) -> io::Result<Control> {
+    match channel {
+        Some(channel) => channel.receive().await,
+        None => pending().await,
+    }
+}
+
+async fn next_channel(
+    side: &mut Side,
+    redial: &mut JoinSet<Result<Channel, String>>,
+) -> Result<Channel, String> {
+    let next = match side {
+        Side::Acceptor(arrivals) => arrivals.relinks.recv().await.map(Ok),
+        Side::Dialer { .. } => redial.join_next().await.and_then(Result::ok),
+    };
+    match next {
+        Some(next) => next,
+        None => pending().await,
+    }
+}
+
+fn report(peer: &str, link: &dyn Link, trouble: Option<&str>) {
+    let means = match (link.transport(), link.rails()) {
+        (Transport::Rdma, 1) => "rdma (1 rail)".into(),
+        (Transport::Rdma, rails) => format!("rdma ({rails} rails)"),
+        (transport, _) => transport.to_string(),
+    };
+    match trouble {
+        Some(cause) => tracing::warn!("reconnected to {peer} over {means} after this: {cause}"),
+        None => tracing::info!("the link to {peer} is back on {means}"),
+    }
+}

@@ -1,0 +1,197 @@
+//! What a back end must do, and the queues that it works on.
+//!
+//! A connection outlives its links. The queues here belong to the connection and do no I/O, so a new link
+//! takes up exactly what the old one left undone.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Batch, RemoteKey, Transport};
+
+/// How many notices may be sent that the receiver has not yet taken.
+pub(crate) const NOTICE_WINDOW: u64 = 64;
+
+pub(crate) const STALE_KEY: &str = "the key is stale: its memory was dropped, or its owner has gone";
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub(crate) enum LinkError {
+    /// Another link may work.
+    #[error("{0}")]
+    Lost(String),
+    /// A bad key, range or frame: it would fail on any link.
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// A descriptor to sleep on.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Watch {
+    pub(crate) fd: RawFd,
+    /// Whether room to write ends the sleep too.
+    pub(crate) writable: bool,
+}
+
+/// One way of moving a connection's bytes. No call but `quiesce` blocks.
+pub(crate) trait Link: Send {
+    fn transport(&self) -> Transport;
+
+    /// How many RDMA ports carry the link.
+    fn rails(&self) -> usize {
+        0
+    }
+
+    /// Starts as much of `traffic.pending` as there is room and credit for.
+    fn submit(&mut self, traffic: &mut Traffic) -> Result<(), LinkError>;
+
+    /// Collects completions and notices, returns credits, and submits.
+    fn progress(&mut self, traffic: &mut Traffic) -> Result<(), LinkError>;
+
+    /// Prepares for sleep: whatever happens from now on must make one of `watches`, or the connection's
+    /// doorbell, ready. `progress` is called once more before the sleep.
+    fn arm(&mut self, _watches: &mut Vec<Watch>) -> Result<(), LinkError> {
+        Ok(())
+    }
+
+    /// Follows every `arm`, whether or not there was a sleep. It may reach a link that was never armed.
+    fn disarm(&mut self) {}
+
+    /// The descriptor of a link that serves the peer's operations only while `progress` is called.
+    /// A sleeper watches it too.
+    fn needs_service(&self) -> Option<Watch> {
+        None
+    }
+
+    /// Ends the link. Afterwards it touches no memory and delivers nothing. What had finished is reported.
+    fn quiesce(self: Box<Self>, traffic: &mut Traffic);
+}
+
+/// Where one side stands, with its link quiesced.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Tally {
+    received: u64,
+    taken: u64,
+    /// Notices whose batches have completed, and the latest of them: the old link may have lost some
+    /// between their acknowledgement and their delivery.
+    completed: u64,
+    latest: Vec<u16>,
+}
+
+/// A connection's work in flight.
+pub(crate) struct Traffic {
+    /// Posted and not complete, oldest first.
+    pub(crate) pending: VecDeque<Batch>,
+    pub(crate) completed: VecDeque<Batch>,
+    /// Delivered, and not yet handed to the application.
+    pub(crate) notices: VecDeque<u16>,
+    /// The keys that operations refer to. It only grows.
+    pub(crate) remotes: Vec<RemoteKey>,
+    /// Notices that the application has taken. Links tell the peer: these are its credits.
+    pub(crate) taken: u64,
+    /// The peer's `taken`, as last heard.
+    pub(crate) peer_taken: u64,
+    /// Notices delivered to us.
+    pub(crate) received: u64,
+    batches_completed: u64,
+    notices_posted: u64,
+    notices_completed: u64,
+    latest: [u16; NOTICE_WINDOW as usize],
+}
+
+impl Traffic {
+    pub(crate) fn new() -> Self {
+        Self {
+            pending: VecDeque::new(),
+            completed: VecDeque::new(),
+            notices: VecDeque::new(),
+            remotes: Vec::new(),
+            taken: 0,
+            peer_taken: 0,
+            received: 0,
+            batches_completed: 0,
+            notices_posted: 0,
+            notices_completed: 0,
+            latest: [0; NOTICE_WINDOW as usize],
+        }
+    }
+
+    #[inline]
+    pub(crate) fn post(&mut self, mut batch: Batch) {
+        batch.set_notice_number(self.notices_posted);
+        self.notices_posted += u64::from(batch.notice().is_some());
+        self.pending.push_back(batch);
+    }
+
+    /// Whether the peer has room for this batch's notice.
+    #[inline]
+    pub(crate) fn has_credit(&self, batch: &Batch) -> bool {
+        batch.notice().is_none() || batch.notice_number() < self.peer_taken + NOTICE_WINDOW
+    }
+
+    /// Takes note of the peer's `taken`, of which only the low `bits` were sent. Old news is ignored.
+    #[inline]
+    pub(crate) fn credit(&mut self, low_bits: u64, bits: u32) {
+        let advance = low_bits.wrapping_sub(self.peer_taken) & (u64::MAX >> (64 - bits));
+        if advance <= NOTICE_WINDOW {
+            self.peer_taken += advance;
+        }
+    }
+
+    /// The oldest pending batch is done, and the link has let go of its memory.
+    #[inline]
+    pub(crate) fn complete_oldest(&mut self) {
+        let Some(batch) = self.pending.pop_front() else { return };
+        if let Some(notice) = batch.notice() {
+            self.latest[(self.notices_completed % NOTICE_WINDOW) as usize] = notice;
+            self.notices_completed += 1;
+        }
+        self.batches_completed += 1;
+        self.completed.push_back(batch);
+    }
+
+    #[inline]
+    pub(crate) fn deliver(&mut self, notice: u16) -> Result<(), LinkError> {
+        if self.received - self.taken >= NOTICE_WINDOW {
+            return Err(LinkError::Refused("the peer sent a notice without a credit".into()));
+        }
+        self.received += 1;
+        self.notices.push_back(notice);
+        Ok(())
+    }
+
+    /// Grows whenever work gets done.
+    pub(crate) fn achieved(&self) -> u64 {
+        self.batches_completed + self.received
+    }
+
+    pub(crate) fn tally(&self) -> Tally {
+        let latest = self.notices_completed.saturating_sub(NOTICE_WINDOW)..self.notices_completed;
+        Tally {
+            received: self.received,
+            taken: self.taken,
+            completed: self.notices_completed,
+            latest: latest.map(|number| self.latest[(number % NOTICE_WINDOW) as usize]).collect(),
+        }
+    }
+
+    /// Agrees with the peer on what was delivered. What stays pending is safe to run again: the peer has
+    /// seen no notice that follows it.
+    pub(crate) fn reconcile(&mut self, peer: &Tally) -> Result<(), LinkError> {
+        let missed = peer.completed.saturating_sub(self.received);
+        if peer.received > self.notices_posted
+            || peer.taken > peer.received
+            || missed > peer.latest.len() as u64
+        {
+            return Err(LinkError::Refused("the peer counts notices that were never sent".into()));
+        }
+        for &notice in &peer.latest[peer.latest.len() - missed as usize..] {
+            self.deliver(notice)?;
+        }
+        while self.notices_completed < peer.received {
+            self.complete_oldest();
+        }
+        self.peer_taken = peer.taken;
+        Ok(())
+    }
+}

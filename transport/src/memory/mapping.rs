@@ -1,0 +1,217 @@
+//! Page-aligned mappings: our own, and views of a peer's.
+//!
+//! Shared memory is a memfd, so the size of `/dev/shm` does not matter and nothing outlives the processes.
+//! Its last page holds the token of its key, which the owner clears to revoke it.
+
+use std::ffi::c_void;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+
+use super::RemoteKey;
+use crate::fork::Origin;
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+const MEMFD_NAME: &str = "farpull";
+/// Linux 6.1 and later: makes huge pages even where shared memory gets none by default.
+const MADV_COLLAPSE: libc::c_int = 25;
+
+/// Address space that is unmapped on drop.
+struct Span {
+    reserved: NonNull<c_void>,
+    reserved_bytes: usize,
+    start: *mut u8,
+}
+
+// SAFETY: a span is only an address range; those who make references into it say why they may.
+unsafe impl Send for Span {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Span {}
+
+impl Span {
+    fn map(bytes: usize, protection: ProtFlags, file: Option<&OwnedFd>) -> io::Result<Self> {
+        let alignment = if bytes >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 1 };
+        let reserved_bytes = bytes + alignment - 1;
+        let first = if file.is_some() { ProtFlags::empty() } else { protection };
+        // SAFETY: the kernel chooses a free address.
+        let reserved =
+            unsafe { rustix::mm::mmap_anonymous(null_mut(), reserved_bytes, first, MapFlags::PRIVATE) }?;
+        let start = reserved.map_addr(|address| address.next_multiple_of(alignment));
+        let reserved = NonNull::new(reserved).ok_or(io::ErrorKind::OutOfMemory)?;
+        let span = Self { reserved, reserved_bytes, start: start.cast() };
+        if let Some(file) = file {
+            // SAFETY: this replaces part of the reservation made above, to which nothing refers yet.
+            unsafe {
+                rustix::mm::mmap(start, bytes, protection, MapFlags::SHARED | MapFlags::FIXED, file, 0)
+            }?;
+        }
+        if alignment > 1 {
+            // SAFETY: the range is ours and the advice changes no contents. Small pages will do if it fails.
+            _ = unsafe { rustix::mm::madvise(start, bytes, Advice::LinuxHugepage) };
+        }
+        Ok(span)
+    }
+
+    /// Asks for one huge page at `offset`. Returns whether it is there.
+    fn collapse(&self, offset: usize) -> bool {
+        let page = self.start.wrapping_add(offset).cast();
+        // SAFETY: neither advice changes contents, and the kernel checks the range.
+        unsafe {
+            // The kernel collapses only ranges that already hold a page.
+            _ = rustix::mm::madvise(page, 1, Advice::LinuxPopulateRead);
+            libc::madvise(page, HUGE_PAGE_BYTES, MADV_COLLAPSE) == 0
+        }
+    }
+
+    /// # Safety
+    /// The span must map a memfd made for `len` bytes of data.
+    unsafe fn token(&self, len: usize) -> &AtomicU64 {
+        // SAFETY: the page after the data is mapped, and every process reaches it atomically.
+        unsafe { AtomicU64::from_ptr(self.start.add(whole_pages(len)).cast()) }
+    }
+}
+
+impl Drop for Span {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and every reference into it borrowed from its owner.
+        _ = unsafe { rustix::mm::munmap(self.reserved.as_ptr(), self.reserved_bytes) };
+    }
+}
+
+fn whole_pages(len: usize) -> usize {
+    len.max(1).next_multiple_of(rustix::param::page_size())
+}
+
+fn file_bytes(len: usize) -> usize {
+    whole_pages(len) + rustix::param::page_size()
+}
+
+fn check_size(len: u64) -> io::Result<usize> {
+    const BYTES_MAX: u64 = 1 << 46;
+    if len > BYTES_MAX { Err(io::Error::other("no mapping can be that large")) } else { Ok(len as usize) }
+}
+
+/// Zero-filled memory of this process that never moves.
+pub(crate) struct Mapping {
+    span: Span,
+    len: usize,
+    file: Option<OwnedFd>,
+    origin: Origin,
+}
+
+impl Mapping {
+    pub(crate) fn private(len: usize) -> io::Result<Self> {
+        let span = Span::map(whole_pages(check_size(len as u64)?), ProtFlags::READ | ProtFlags::WRITE, None)?;
+        Ok(Self { span, len, file: None, origin: Origin::here() })
+    }
+
+    /// Memory that other processes of this user can map.
+    pub(crate) fn shared(len: usize) -> io::Result<Self> {
+        let bytes = file_bytes(check_size(len as u64)?);
+        // Passing this limit would raise SIGXFSZ.
+        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < bytes as u64) {
+            let cause = format!("the file size limit of {limit} bytes (`ulimit -f`) binds shared memory too");
+            return Err(io::Error::other(cause));
+        }
+        let file = rustix::fs::memfd_create(MEMFD_NAME, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+        rustix::fs::ftruncate(&file, bytes as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let span = Span::map(bytes, ProtFlags::READ | ProtFlags::WRITE, Some(&file))?;
+        Ok(Self { span, len, file: Some(file), origin: Origin::here() })
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.span.start
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn fd(&self) -> Option<RawFd> {
+        self.file.as_ref().map(AsRawFd::as_raw_fd)
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
+    /// Backs the huge pages that start within `range`. Private memory gets them on first touch anyway.
+    pub(crate) fn prefault(&self, range: Range<usize>) {
+        if self.file.is_some() {
+            let end = range.end.min(self.len - self.len % HUGE_PAGE_BYTES);
+            for offset in (range.start.next_multiple_of(HUGE_PAGE_BYTES)..end).step_by(HUGE_PAGE_BYTES) {
+                self.span.collapse(offset);
+            }
+        }
+    }
+
+    /// Sets the token that a peer's key must match.
+    pub(super) fn publish(&self, token: u64) {
+        if self.file.is_some() {
+            // SAFETY: `shared` made the file for `len` bytes.
+            unsafe { self.span.token(self.len) }.store(token, Ordering::Release);
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // Frees the pages even if a frozen peer still maps them.
+        if let Some(file) = self.file.as_ref().filter(|_| !self.origin.is_inherited()) {
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            _ = rustix::fs::fallocate(file, flags, 0, file_bytes(self.len) as u64);
+        }
+    }
+}
+
+/// Another process's shared memory, opened without that process's help.
+pub(crate) struct PeerMapping {
+    span: Span,
+    len: usize,
+    token: u64,
+}
+
+impl PeerMapping {
+    /// Returns `None` if `key` names no live memory of that process.
+    pub(crate) fn open(pid: u32, fd: RawFd, key: &RemoteKey) -> io::Result<Option<Self>> {
+        let path = format!("/proc/{pid}/fd/{fd}");
+        // The descriptor of a stale key may be any file by now, and opening some files has effects.
+        match std::fs::read_link(&path) {
+            Ok(name) if name.to_string_lossy().starts_with(&format!("/memfd:{MEMFD_NAME}")) => {}
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => return Ok(None),
+        }
+        let (mode, protection) = match key.is_writable() {
+            true => (OFlags::RDWR, ProtFlags::READ | ProtFlags::WRITE),
+            false => (OFlags::RDONLY, ProtFlags::READ),
+        };
+        let file = rustix::fs::open(&path, mode | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
+        let Ok(len) = check_size(key.len()) else { return Ok(None) };
+        if rustix::fs::fstat(&file)?.st_size != file_bytes(len) as i64 {
+            return Ok(None);
+        }
+        let span = Span::map(file_bytes(len), protection, Some(&file))?;
+        Ok(Some(Self { span, len, token: key.token() }).filter(|peer| peer.token != 0 && peer.is_live()))
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.span.start
+    }
+
+    #[inline]
+    pub(crate) fn is_live(&self) -> bool {
+        // SAFETY: `open` checked that the file has the size of one made for `len` bytes.
+        unsafe { self.span.token(self.len) }.load(Ordering::Relaxed) == self.token
+    }
+}

@@ -1,0 +1,85 @@
+//! Memory that transfers can reach, and the keys that name it.
+
+mod key;
+mod mapping;
+mod region;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use parking_lot::RwLock;
+
+pub use key::{Remote, RemoteKey};
+pub(crate) use mapping::{Mapping, PeerMapping};
+pub use region::{Inbox, Pages, Region};
+
+use crate::rdma::Registration;
+
+/// How many RDMA ports one endpoint uses at most.
+pub(crate) const RAILS_MAX: usize = 8;
+
+/// What peers may do to a piece of memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    /// Nothing: it is a batch's buffer.
+    Local,
+    Read,
+    ReadWrite,
+}
+
+/// A mapping with its registration. It lives until its owner and every transfer have let go.
+pub(crate) struct Memory {
+    /// `None` when the endpoint does not use RDMA. Declared first: the NIC lets go before the unmapping.
+    #[cfg_attr(not(feature = "rdma"), expect(dead_code))]
+    pub(crate) registration: Option<Registration>,
+    pub(crate) mapping: Mapping,
+    pub(crate) key: RemoteKey,
+    revoked: AtomicBool,
+}
+
+impl Memory {
+    pub(crate) fn new(mapping: Mapping, registration: Option<Registration>, access: Access) -> Self {
+        let key = RemoteKey::new(&mapping, registration.as_ref().map(Registration::rkeys), access);
+        mapping.publish(key.token());
+        Self { registration, mapping, key, revoked: AtomicBool::new(false) }
+    }
+
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.revoked.load(Relaxed)
+    }
+}
+
+/// The memory that an endpoint offers to peers, by token. TCP requests are checked against it.
+#[derive(Default)]
+pub(crate) struct Registry(RwLock<HashMap<u64, Weak<Memory>>>);
+
+impl Registry {
+    pub(crate) fn find(&self, token: u64) -> Option<Arc<Memory>> {
+        self.0.read().get(&token)?.upgrade()
+    }
+}
+
+/// Memory on offer to peers. Dropping it makes its key stale.
+pub(crate) struct Offered {
+    pub(crate) memory: Arc<Memory>,
+    registry: Arc<Registry>,
+}
+
+impl Offered {
+    pub(crate) fn new(memory: Arc<Memory>, registry: Arc<Registry>) -> Self {
+        registry.0.write().insert(memory.key.token(), Arc::downgrade(&memory));
+        Self { memory, registry }
+    }
+}
+
+impl Drop for Offered {
+    fn drop(&mut self) {
+        if self.memory.mapping.is_inherited() {
+            return;
+        }
+        self.memory.revoked.store(true, Relaxed);
+        self.memory.mapping.publish(0);
+        self.registry.0.write().remove(&self.memory.key.token());
+    }
+}

@@ -1,0 +1,121 @@
+//! Safe owners of mapped memory. Each starts zero-filled and page-aligned, and never moves.
+
+use std::ops::{Deref, DerefMut, Range};
+use std::slice;
+
+use super::{Mapping, Offered, RemoteKey};
+use crate::Error;
+use crate::batch::check_range;
+use crate::error::explain;
+
+/// Memory that its owner writes and peers read. A read that races a change may see part of it.
+pub struct Region {
+    /// Copies of the mapping's address and length, which spare row lookups two pointer chases.
+    start: *mut u8,
+    len: usize,
+    pub(crate) offered: Offered,
+}
+
+// SAFETY: `start` points into memory that `offered` keeps mapped, and is reached only through borrows.
+unsafe impl Send for Region {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Region {}
+
+impl Region {
+    pub(crate) fn new(offered: Offered) -> Self {
+        Self { start: offered.memory.mapping.as_ptr(), len: offered.memory.mapping.len(), offered }
+    }
+
+    /// The key with which a peer can read this region, until it is dropped.
+    pub fn key(&self) -> RemoteKey {
+        self.offered.memory.key
+    }
+
+    /// Says that `range` is about to be filled, so that it gets huge pages where the kernel has them.
+    pub fn prefault(&self, range: Range<usize>) {
+        self.offered.memory.mapping.prefault(range);
+    }
+}
+
+impl Deref for Region {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the mapping lives as long as `self`. No back end lets a peer write it.
+        unsafe { slice::from_raw_parts(self.start, self.len) }
+    }
+}
+
+impl DerefMut for Region {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`. This is the only handle that makes references; transfers copy the bytes
+        // out through raw pointers and interpret none of them.
+        unsafe { slice::from_raw_parts_mut(self.start, self.len) }
+    }
+}
+
+/// Memory that peers write and read. Its bytes may change at any time, so they are copied out, not lent.
+pub struct Inbox(pub(crate) Offered);
+
+impl Inbox {
+    /// The key with which a peer can write and read this inbox, until it is dropped.
+    pub fn key(&self) -> RemoteKey {
+        self.0.memory.key
+    }
+
+    /// Copies out the bytes at `offset`. A write is whole once a later notice of its sender has arrived.
+    #[inline]
+    pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        let from = self.locate(offset, into.len())?;
+        // SAFETY: `from` is mapped for that length. A racing write gives mixed bytes, which are still bytes.
+        unsafe { from.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    /// Lends `len` bytes at `offset` without a copy.
+    ///
+    /// # Safety
+    /// No peer may write them while the borrow lasts. The caller's protocol must see to that.
+    #[inline]
+    pub unsafe fn view(&self, offset: usize, len: usize) -> Result<&[u8], Error> {
+        // SAFETY: the range is mapped for as long as `self`, and the caller rules out writers.
+        Ok(unsafe { slice::from_raw_parts(self.locate(offset, len)?, len) })
+    }
+
+    #[inline]
+    fn locate(&self, offset: usize, len: usize) -> Result<*const u8, Error> {
+        let mapping = &self.0.memory.mapping;
+        check_range("inbox", offset as u64, len as u64, mapping.len() as u64)?;
+        Ok(mapping.as_ptr().wrapping_add(offset))
+    }
+}
+
+/// Private memory on huge pages, for large structures that no transfer touches.
+pub struct Pages(Mapping);
+
+impl Pages {
+    /// Reserves `bytes`. They take memory only once touched.
+    pub fn new(bytes: usize) -> Result<Self, Error> {
+        Mapping::private(bytes).map(Self).map_err(|error| Error::Memory { bytes, cause: explain(&error) })
+    }
+}
+
+impl Deref for Pages {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the mapping is ours alone, and lives as long as `self`.
+        unsafe { slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
+    }
+}
+
+impl DerefMut for Pages {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len()) }
+    }
+}

@@ -1,0 +1,241 @@
+//! The shared-memory back end: operations are copies to and from the peer's mapped memory.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use serde::{Deserialize, Serialize};
+
+use crate::batch::{Operation, Verb};
+use crate::doorbell::{Button, Doorbell};
+use crate::error::explain;
+use crate::link::{Link, LinkError, NOTICE_WINDOW, Traffic, Watch};
+use crate::memory::{Access, Mapping, Memory, PeerMapping};
+use crate::{Batch, RemoteKey, Transport};
+
+/// How many operations or segments ahead of the copy their source is prefetched.
+const PREFETCH_DISTANCE: usize = 16;
+/// A cell holds a notice, then the low bits of its sender's `taken`, then those of its own number.
+const COUNT_BITS: u32 = 24;
+const COUNT_MASK: u64 = (1 << COUNT_BITS) - 1;
+
+#[repr(C, align(128))]
+struct Line(AtomicU64);
+
+/// The page on which one side receives.
+#[repr(C)]
+struct Page {
+    cells: [Line; NOTICE_WINDOW as usize],
+    /// The sender's `taken`, for when it has no notice to carry it.
+    credits: Line,
+    /// Set by the receiver while it wants its doorbell rung.
+    sleeping: Line,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pid: u32,
+    page: RemoteKey,
+    doorbell: RawFd,
+}
+
+/// Our half of a link, before the peer's is known.
+pub(crate) struct Half(Memory);
+
+impl Half {
+    pub(crate) fn new(doorbell: &Doorbell) -> Result<(Self, Offer), String> {
+        let mapping = Mapping::shared(size_of::<Page>()).map_err(|error| explain(&error))?;
+        let page = Memory::new(mapping, None, Access::ReadWrite);
+        let offer = Offer { pid: std::process::id(), page: page.key, doorbell: doorbell.fd() };
+        Ok((Self(page), offer))
+    }
+
+    pub(crate) fn join(self, peer: &Offer) -> Result<Box<dyn Link>, String> {
+        let well_formed = peer.page.len() == size_of::<Page>() as u64 && peer.page.is_writable();
+        let theirs = map(peer.pid, &peer.page).map_err(|error| error.to_string())?;
+        if !well_formed {
+            return Err("the peer offered a malformed page".into());
+        }
+        let button = Button::of_process(peer.pid, peer.doorbell).map_err(|error| explain(&error))?;
+        let (pid, mappings) = (peer.pid, Vec::new());
+        Ok(Box::new(ShmLink { ours: self.0, theirs, button, pid, mappings, sent: 0, seen: 0, reported: 0 }))
+    }
+}
+
+fn map(pid: u32, key: &RemoteKey) -> Result<PeerMapping, LinkError> {
+    let fd = key.fd().ok_or_else(|| LinkError::Lost("the peer's memory is not shared".into()))?;
+    PeerMapping::open(pid, fd, key)
+        .map_err(|error| {
+            LinkError::Lost(format!("cannot map the memory of process {pid}: {}", explain(&error)))
+        })?
+        .ok_or_else(stale_key)
+}
+
+fn stale_key() -> LinkError {
+    LinkError::Refused(crate::link::STALE_KEY.into())
+}
+
+struct ShmLink {
+    ours: Memory,
+    theirs: PeerMapping,
+    button: Button,
+    pid: u32,
+    /// One for each of the connection's keys, mapped on first use.
+    mappings: Vec<Option<PeerMapping>>,
+    sent: u64,
+    seen: u64,
+    reported: u64,
+}
+
+impl ShmLink {
+    fn our_page(&self) -> &Page {
+        // SAFETY: the mapping has a page's size and alignment, and holds only atomics.
+        unsafe { &*self.ours.mapping.as_ptr().cast() }
+    }
+
+    fn their_page(&self) -> &Page {
+        // SAFETY: as in `our_page`; `join` checked its size, and that it is writable.
+        unsafe { &*self.theirs.as_ptr().cast() }
+    }
+
+    /// Maps all that the batch names, so that a stale key stops it before any byte moves.
+    fn map_remotes(&mut self, batch: &Batch, keys: &[RemoteKey]) -> Result<(), LinkError> {
+        self.mappings.resize_with(keys.len(), || None);
+        for operation in batch.operations() {
+            match &mut self.mappings[operation.remote as usize] {
+                Some(mapping) if mapping.is_live() => {}
+                Some(_) => return Err(stale_key()),
+                vacant => *vacant = Some(map(self.pid, &keys[operation.remote as usize])?),
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn remote_address(&self, operation: &Operation) -> *mut u8 {
+        let mapping = self.mappings[operation.remote as usize].as_ref().expect("mapped before the copy");
+        mapping.as_ptr().wrapping_add(operation.offset as usize)
+    }
+
+    fn copy(&self, batch: &Batch) {
+        let operations = batch.operations();
+        for (index, operation) in operations.iter().enumerate() {
+            if let Some(ahead) = operations.get(index + PREFETCH_DISTANCE) {
+                prefetch(self.remote_address(ahead), ahead.len as usize);
+            }
+            let mut remote = self.remote_address(operation);
+            let segments = batch.segments(operation);
+            for (index, segment) in segments.iter().enumerate() {
+                if let Some(ahead) = segments.get(index + PREFETCH_DISTANCE) {
+                    prefetch(ahead.start, ahead.len);
+                }
+                let (from, to) = match operation.verb {
+                    Verb::Read => (remote, segment.start),
+                    Verb::Write => (segment.start, remote),
+                };
+                // SAFETY: the batch keeps its segments mapped, and lends its buffer to nobody while posted.
+                // The operation lies within its key, and the mapping has that key's length and access.
+                unsafe { from.copy_to_nonoverlapping(to, segment.len) };
+                remote = remote.wrapping_add(segment.len);
+            }
+        }
+    }
+
+    fn send_notice(&mut self, notice: u16, taken: u64) {
+        let cell = u64::from(notice) | (taken & COUNT_MASK) << 16 | (self.sent + 1) << (16 + COUNT_BITS);
+        self.their_page().cells[(self.sent % NOTICE_WINDOW) as usize].0.store(cell, Ordering::Release);
+        self.sent += 1;
+        self.reported = taken;
+        self.wake_peer();
+    }
+
+    fn wake_peer(&self) {
+        // Pairs with the fence in `arm`: the peer sees our store, or we see that it sleeps.
+        fence(Ordering::SeqCst);
+        let sleeping = &self.their_page().sleeping.0;
+        if sleeping.load(Ordering::Relaxed) != 0 && sleeping.swap(0, Ordering::Relaxed) != 0 {
+            self.button.press();
+        }
+    }
+
+    fn receive(&mut self, traffic: &mut Traffic) -> Result<(), LinkError> {
+        loop {
+            let cell = self.our_page().cells[(self.seen % NOTICE_WINDOW) as usize].0.load(Ordering::Acquire);
+            if cell >> (16 + COUNT_BITS) != (self.seen + 1) & COUNT_MASK {
+                return Ok(());
+            }
+            self.seen += 1;
+            traffic.credit(cell >> 16, COUNT_BITS);
+            traffic.deliver(cell as u16)?;
+        }
+    }
+}
+
+impl Link for ShmLink {
+    fn transport(&self) -> Transport {
+        Transport::Shm
+    }
+
+    fn submit(&mut self, traffic: &mut Traffic) -> Result<(), LinkError> {
+        while let Some(batch) = traffic.pending.front() {
+            if !traffic.has_credit(batch) {
+                let credits = self.our_page().credits.0.load(Ordering::Acquire);
+                if credits <= traffic.peer_taken {
+                    break;
+                }
+                traffic.peer_taken = credits;
+                continue;
+            }
+            self.map_remotes(batch, &traffic.remotes)?;
+            self.copy(batch);
+            match batch.notice() {
+                Some(notice) => self.send_notice(notice, traffic.taken),
+                None => fence(Ordering::AcqRel),
+            }
+            traffic.complete_oldest();
+        }
+        Ok(())
+    }
+
+    fn progress(&mut self, traffic: &mut Traffic) -> Result<(), LinkError> {
+        self.receive(traffic)?;
+        if traffic.taken - self.reported >= NOTICE_WINDOW / 2 {
+            self.reported = traffic.taken;
+            self.their_page().credits.0.store(traffic.taken, Ordering::Release);
+            self.wake_peer();
+        }
+        self.submit(traffic)
+    }
+
+    fn arm(&mut self, _: &mut Vec<Watch>) -> Result<(), LinkError> {
+        self.our_page().sleeping.0.store(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    fn disarm(&mut self) {
+        self.our_page().sleeping.0.store(0, Ordering::Relaxed);
+    }
+
+    fn quiesce(mut self: Box<Self>, traffic: &mut Traffic) {
+        _ = self.receive(traffic);
+    }
+}
+
+/// Starts loading the first lines of a copy; the hardware prefetcher takes over on long ones.
+#[inline]
+fn prefetch(start: *const u8, len: usize) {
+    let first_line = start.map_addr(|address| address & !63);
+    for offset in (0..start.addr() % 64 + len.min(512)).step_by(64) {
+        let line = first_line.wrapping_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch reads nothing, and faults on no address.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(line.cast(), std::arch::x86_64::_MM_HINT_T0);
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: as above.
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! What a connection's application thread and its control task share.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
+
+use crate::doorbell::Doorbell;
+use crate::link::{Link, LinkError, Traffic};
+use crate::{Error, Transport};
+
+/// How many messages may be sent that the receiver has not yet taken.
+pub(crate) const MESSAGE_WINDOW: usize = 256;
+
+pub(crate) struct Shared {
+    pub(crate) state: Mutex<State>,
+    /// Wakes the application thread.
+    pub(crate) doorbell: Doorbell,
+    /// Wakes the control task.
+    pub(crate) attention: Notify,
+    /// Tells a closing connection that its control task has ended.
+    pub(crate) ended: Condvar,
+    /// Set whenever the application polls, so that nobody else need serve its link.
+    pub(crate) attended: AtomicBool,
+}
+
+pub(crate) struct State {
+    /// `None` while a new link is being found, and after the end. Declared first: it uses the batches.
+    pub(crate) link: Option<Box<dyn Link>>,
+    pub(crate) traffic: Traffic,
+    pub(crate) transport: Transport,
+    pub(crate) rails: usize,
+    /// Why the link was taken down, until the control task has seen it.
+    pub(crate) fault: Option<LinkError>,
+    /// Why the connection is over.
+    pub(crate) failure: Option<Error>,
+    pub(crate) messages: Messages,
+    pub(crate) relinks: u64,
+    pub(crate) sleeping: bool,
+    /// Set when the application is done, with its reason if it gave up.
+    pub(crate) closing: Option<Option<String>>,
+    pub(crate) supervised: bool,
+}
+
+/// Control messages. They are kept until taken, so that they survive the control connection.
+#[derive(Default)]
+pub(crate) struct Messages {
+    pub(crate) outbox: VecDeque<Vec<u8>>,
+    /// How many of ours the peer has taken: the number of the first in the outbox.
+    pub(crate) peer_taken: u64,
+    pub(crate) inbox: VecDeque<Vec<u8>>,
+    pub(crate) received: u64,
+    pub(crate) taken: u64,
+}
+
+impl Shared {
+    pub(crate) fn new() -> Result<Self, Error> {
+        let state = State {
+            link: None,
+            traffic: Traffic::new(),
+            transport: Transport::Auto,
+            rails: 0,
+            fault: None,
+            failure: None,
+            messages: Messages::default(),
+            relinks: 0,
+            sleeping: false,
+            closing: None,
+            supervised: true,
+        };
+        Ok(Self {
+            state: Mutex::new(state),
+            doorbell: Doorbell::new()?,
+            attention: Notify::new(),
+            ended: Condvar::new(),
+            attended: AtomicBool::new(false),
+        })
+    }
+
+    /// Runs one call on the link, if there is one. A link that fails is ended at once.
+    #[inline]
+    pub(crate) fn drive(
+        &self,
+        state: &mut State,
+        call: impl FnOnce(&mut dyn Link, &mut Traffic) -> Result<(), LinkError>,
+    ) {
+        if let Some(link) = &mut state.link
+            && let Err(fault) = call(link.as_mut(), &mut state.traffic)
+        {
+            self.take_down(state, fault);
+        }
+    }
+
+    #[cold]
+    fn take_down(&self, state: &mut State, fault: LinkError) {
+        state.quiesce();
+        state.fault = Some(fault);
+        self.attention.notify_one();
+    }
+
+    #[inline]
+    pub(crate) fn mark_attended(&self) {
+        self.attended.store(true, Relaxed);
+    }
+
+    /// Changes the state from the control side, and wakes the application to look at it.
+    pub(crate) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let outcome = change(&mut state);
+        if state.sleeping {
+            self.doorbell.ring();
+        }
+        outcome
+    }
+}
+
+impl State {
+    pub(crate) fn quiesce(&mut self) {
+        if let Some(link) = self.link.take() {
+            link.quiesce(&mut self.traffic);
+        }
+    }
+
+    pub(crate) fn install(&mut self, link: Box<dyn Link>) {
+        (self.transport, self.rails) = (link.transport(), link.rails());
+        (self.link, self.fault) = (Some(link), None);
+    }
+}

@@ -1,0 +1,5 @@
+//! The transport, through its public interface.
+
+mod conformance;
+mod connecting;
+mod support;

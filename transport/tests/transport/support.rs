@@ -1,0 +1,44 @@
+use std::time::Duration;
+
+use farpull_transport::{Batch, Config, Connection, Endpoint, Listener, Secret, Transport};
+
+/// Long enough for an emulated machine under load.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn config(transport: Transport) -> Config {
+    let mut config = Config::new(Secret::new("a secret for tests").unwrap());
+    (config.transport, config.spin) = (transport, Duration::ZERO);
+    config
+}
+
+pub struct Side {
+    pub endpoint: Endpoint,
+    pub connection: Connection,
+}
+
+impl Side {
+    pub fn run(&mut self, batch: Batch) -> Batch {
+        self.connection.post(batch).unwrap();
+        self.connection.wait_completed(PATIENCE).unwrap()
+    }
+}
+
+/// A dialer, its acceptor, and the listener between them.
+pub fn connect(dialer: Config, acceptor: Config) -> (Side, Side, Listener) {
+    let (dialer, acceptor) = (Endpoint::new(dialer).unwrap(), Endpoint::new(acceptor).unwrap());
+    let listener = acceptor.listen("127.0.0.1:0").unwrap();
+    let dialed = dialer.connect(&listener.address().to_string()).unwrap();
+    let accepted = listener.accept(PATIENCE).unwrap();
+    (
+        Side { endpoint: dialer, connection: dialed },
+        Side { endpoint: acceptor, connection: accepted },
+        listener,
+    )
+}
+
+pub fn pattern(len: usize, seed: u64) -> Vec<u8> {
+    use rand::{RngCore, SeedableRng};
+    let mut bytes = vec![0; len];
+    rand::rngs::SmallRng::seed_from_u64(seed).fill_bytes(&mut bytes);
+    bytes
+}
