@@ -50,14 +50,14 @@ struct Scattered<'a> {
 }
 
 impl Rows for Scattered<'_> {
-    #[inline]
+    #[inline(always)]
     fn prefetch(&self, index: usize) {
         let row = self.positions[index] as usize;
         cpu::prefetch(&self.weights[row * self.dim..][..self.dim]);
         cpu::prefetch(&self.state[row * self.state_len..][..self.state_len]);
     }
 
-    #[inline]
+    #[inline(always)]
     fn row(&mut self, index: usize) -> (&mut [f32], &mut [f32]) {
         let (row, dim, state_len) = (self.positions[index] as usize, self.dim, self.state_len);
         (&mut self.weights[row * dim..][..dim], &mut self.state[row * state_len..][..state_len])

@@ -162,7 +162,7 @@ impl Optimizer {
 
 /// The rows that one update changes, numbered like its gradients.
 ///
-/// Mark both methods `#[inline]`: they run once for each row, inside the kernel.
+/// Mark both methods `#[inline(always)]`: they run once for each row, inside the kernel.
 pub trait Rows {
     /// Hints that row `index` and its state will soon be needed.
     fn prefetch(&self, index: usize);

@@ -99,7 +99,7 @@ impl DenseTensor {
 impl ModelConfig {
     /// The default settings of a kind of model.
     pub fn new(kind: ModelKind) -> Self {
-        Self { kind, dim: 16, hidden: vec![64, 32], l2: 0.02, init_scale: 0.01 }
+        Self { kind, dim: 16, hidden: vec![64, 32], l2: 0.003, init_scale: 0.01 }
     }
 
     /// Checks what can be checked before the data's shape is known.
