@@ -2,138 +2,153 @@
 
 use encoding_rs::WINDOWS_1252;
 use memchr::{memchr, memchr3};
+use unicode_normalization::{UnicodeNormalization, is_nfc};
+use wide::i8x16;
 
 use super::records::closing_quote;
 use super::{COLUMNS_MAX, DataError, Result};
 
-// The kinds of byte that a cell holds. They are gathered while it is cut out, so that most cells
-// are understood without a second look.
-pub(super) const DIGIT: u8 = 1;
-/// A sign, point or comma.
-pub(super) const MARK: u8 = 2;
-pub(super) const EXPONENT: u8 = 4;
-/// A hexadecimal letter other than `e`.
-pub(super) const HEX: u8 = 8;
-pub(super) const OTHER: u8 = 16;
-pub(super) const BAR: u8 = 32;
-/// A quote, space, control character or part of a character beyond ASCII: the cell needs cleaning.
-const UNTIDY: u8 = 64;
-
-const KINDS: [u8; 256] = {
-    let mut kinds = [0; 256];
-    let mut byte = 0;
-    while byte < 256 {
-        kinds[byte] = match byte as u8 {
-            b'0'..=b'9' => DIGIT,
-            b'+' | b'-' | b'.' | b',' => MARK,
-            b'e' | b'E' => EXPONENT,
-            b'a'..=b'f' | b'A'..=b'F' => HEX,
-            b'|' => BAR | OTHER,
-            0..=b' ' | b'"' | 0x80.. => UNTIDY | OTHER,
-            _ => OTHER,
-        };
-        byte += 1;
-    }
-    kinds
-};
+/// Bytes searched for separators at once.
+const STRIDE: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) struct Cell<'a> {
     pub text: &'a [u8],
-    pub kinds: u8,
+    /// The first eight bytes, little-endian; those beyond `text` are arbitrary.
+    pub head: u64,
+    /// If false, the cell is known to hold no `|` and no decimal mark.
+    pub punctuated: bool,
 }
 
 impl<'a> Cell<'a> {
     pub fn new(text: &'a [u8]) -> Self {
-        Self { text, kinds: text.iter().fold(0, |kinds, &byte| kinds | KINDS[usize::from(byte)]) }
+        let head = text.iter().take(8).rfold(0, |head, &byte| head << 8 | u64::from(byte));
+        Self { text, head, punctuated: true }
     }
 }
 
-#[derive(Clone, Copy)]
-struct Span {
-    start: u32,
-    end: u32,
-    kinds: u8,
-    /// Whether the span is of `Splitter::cleaned` instead of the record.
-    cleaned: bool,
-}
-
-/// Holds the buffers that splitting needs.
+/// The cells of the record that was split last.
 #[derive(Default)]
-pub(super) struct Splitter {
-    spans: Vec<Span>,
-    cleaned: Vec<u8>,
+pub(super) struct Cells {
+    /// Each cell and one more byte; then padding, so that any cell can be loaded as a word.
+    text: Vec<u8>,
+    /// Where each cell starts, and where one more would.
+    starts: Vec<u32>,
+    punctuated: bool,
     unquoted: Vec<u8>,
 }
 
-pub(super) struct Cells<'a> {
-    record: &'a [u8],
-    spans: &'a [Span],
-    cleaned: &'a [u8],
-}
-
-impl<'a> Cells<'a> {
+impl Cells {
     pub fn len(&self) -> usize {
-        self.spans.len()
+        self.starts.len() - 1
     }
 
-    #[inline]
-    pub fn get(&self, position: usize) -> Cell<'a> {
-        let Span { start, end, kinds, cleaned } = self.spans[position];
-        let text = if cleaned { self.cleaned } else { self.record };
-        Cell { text: &text[start as usize..end as usize], kinds }
+    #[inline(always)]
+    pub fn get(&self, position: usize) -> Cell<'_> {
+        let (end, start) = (self.starts[position + 1] as usize - 1, self.starts[position] as usize);
+        let head = u64::from_le_bytes(self.text[start..start + 8].try_into().expect("eight bytes"));
+        Cell { text: &self.text[start..end], head, punctuated: self.punctuated }
     }
-}
 
-impl Splitter {
-    pub fn split<'a>(&'a mut self, record: &'a [u8], separator: u8) -> Result<Cells<'a>> {
-        self.spans.clear();
-        self.cleaned.clear();
-        let mut start = 0;
-        while start <= record.len() {
-            if self.spans.len() == COLUMNS_MAX {
-                return Err(DataError::input(format!(
-                    "the line has more than the limit of {COLUMNS_MAX} columns; write wide data as libsvm"
-                )));
-            }
-            let (mut end, mut kinds) = (start, 0);
-            while end < record.len() && record[end] != separator {
-                kinds |= KINDS[usize::from(record[end])];
-                end += 1;
-            }
-            if kinds & UNTIDY == 0 {
-                self.spans.push(Span { start: start as u32, end: end as u32, kinds, cleaned: false });
-            } else {
-                end = start + self.push_untidy(&record[start..], end - start, separator)?;
-            }
-            start = end + 1;
+    pub fn split(&mut self, record: &[u8], separator: u8) -> Result<()> {
+        if !self.split_tidy(record, separator) {
+            self.split_untidy(record, separator)?;
         }
-        Ok(Cells { record, spans: &self.spans, cleaned: &self.cleaned })
+        if self.len() > COLUMNS_MAX {
+            return Err(DataError::input(format!(
+                "the line has more than the limit of {COLUMNS_MAX} columns; write wide data as libsvm"
+            )));
+        }
+        Ok(())
     }
 
-    /// Adds the cell at the start of `rest`, which is `bare_bytes` long unless it is quoted.
-    /// Returns its length.
-    #[inline(never)]
-    fn push_untidy(&mut self, rest: &[u8], bare_bytes: usize, separator: u8) -> Result<usize> {
+    /// The quick path. Returns false if some byte `is_untidy`.
+    fn split_tidy(&mut self, record: &[u8], separator: u8) -> bool {
+        self.text.clear();
+        self.text.extend_from_slice(record);
+        self.text.extend_from_slice(&[b'0'; STRIDE]);
+        self.starts.clear();
+        self.starts.push(0);
+        let all = |byte: u8| i8x16::splat(byte as i8);
+        let (mut untidy, mut punctuation) = (all(0), all(0));
+        for (number, stride) in self.text.as_chunks::<STRIDE>().0.iter().enumerate() {
+            let mut separators = 0;
+            for (part, bytes) in stride.as_chunks::<16>().0.iter().enumerate() {
+                let bytes: i8x16 = bytemuck::cast(*bytes);
+                let is = |byte: u8| bytes.simd_eq(all(byte));
+                // As signed numbers, bytes beyond ASCII are below the space too.
+                untidy |= (bytes.simd_lt(all(b'!')) | is(b'"')) & !is(separator);
+                punctuation |= (is(b'|') | is(b'.') | is(b',')) & !is(separator);
+                separators |= u64::from(is(separator).to_bitmask()) << (16 * part);
+            }
+            if untidy.any() {
+                return false;
+            }
+            self.starts.extend((0..separators.count_ones()).map(|_| {
+                let at = separators.trailing_zeros();
+                separators &= separators - 1;
+                (number * STRIDE) as u32 + at + 1
+            }));
+        }
+        self.starts.push(record.len() as u32 + 1);
+        self.punctuated = punctuation.any();
+        true
+    }
+
+    fn split_untidy(&mut self, record: &[u8], separator: u8) -> Result<()> {
+        self.text.clear();
+        self.starts.truncate(1);
+        let mut start = 0;
+        while start <= record.len() && self.len() <= COLUMNS_MAX {
+            start += self.append_cell(&record[start..], separator)? + 1;
+            self.text.push(separator);
+            self.starts.push(self.text.len() as u32);
+        }
+        self.text.extend_from_slice(&[0; 8]);
+        self.punctuated = memchr3(b'|', b'.', if separator == b';' { b',' } else { b'.' }, record).is_some();
+        Ok(())
+    }
+
+    /// Adds the text of the cell at the start of `rest`, and returns its length there.
+    fn append_cell(&mut self, rest: &[u8], separator: u8) -> Result<usize> {
+        let tidy_bytes =
+            |text: &[u8]| text.iter().take_while(|&&byte| byte != separator && !is_untidy(byte)).count();
+        let ends_at = |bytes: usize| rest.get(bytes).is_none_or(|&byte| byte == separator);
+        // Tidy text, bare or in quotes, is by far the commonest.
+        let quotes = usize::from(rest.first() == Some(&b'"'));
+        let end = quotes + tidy_bytes(&rest[quotes..]);
+        if (quotes == 0 || rest.get(end) == Some(&b'"')) && ends_at(end + quotes) {
+            self.text.extend_from_slice(&rest[quotes..end]);
+            return Ok(end + quotes);
+        }
+        let bare = &rest[..memchr(separator, rest).unwrap_or(rest.len())];
         let (text, bytes) = match quoted_cell(rest, separator)? {
             Some((inside, bytes)) => (unescape(inside, &mut self.unquoted), bytes),
-            None => (&rest[..bare_bytes], bare_bytes),
+            None => (bare, bare.len()),
         };
         if text.contains(&0) {
             return Err(DataError::input("the line holds a zero byte: the file is damaged, or is not text"));
         }
-        let start = self.cleaned.len();
-        let padding = |c: char| c.is_whitespace() || c == '\u{feff}';
         match str::from_utf8(text) {
-            Ok(text) => self.cleaned.extend(text.trim_matches(padding).as_bytes()),
-            Err(_) => {
-                let (text, _) = WINDOWS_1252.decode_without_bom_handling(text);
-                self.cleaned.extend(text.trim_matches(padding).as_bytes());
-            }
+            Ok(text) => append_tidied(text, &mut self.text),
+            Err(_) => append_tidied(&WINDOWS_1252.decode_without_bom_handling(text).0, &mut self.text),
         }
-        let kinds = Cell::new(&self.cleaned[start..]).kinds;
-        self.spans.push(Span { start: start as u32, end: self.cleaned.len() as u32, kinds, cleaned: true });
         Ok(bytes)
+    }
+}
+
+/// A quote, a space, a control character or part of a character beyond ASCII.
+fn is_untidy(byte: u8) -> bool {
+    matches!(byte, 0..=b' ' | b'"' | 0x80..)
+}
+
+/// Trims, and composes accents: macOS often writes `é` as two characters.
+fn append_tidied(text: &str, out: &mut Vec<u8>) {
+    let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+    if text.is_ascii() || is_nfc(text) {
+        out.extend(text.as_bytes());
+    } else {
+        text.nfc().for_each(|c| out.extend(c.encode_utf8(&mut [0; 4]).as_bytes()));
     }
 }
 

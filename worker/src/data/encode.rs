@@ -1,6 +1,6 @@
 //! Turns records into the rows of a batch.
 
-use super::cells::{Cells, Splitter};
+use super::cells::{Cell, Cells};
 use super::layout::{Layout, Table};
 use super::schema::{Inputs, SCALED_MAX, Scale};
 use super::value::{self, Number};
@@ -8,11 +8,35 @@ use super::{DataError, Result, Schema, libsvm};
 use crate::Batch;
 
 /// Counts below this are scaled by looking them up, which saves a logarithm.
-const SMALL_COUNTS: usize = 256;
+const SMALL_COUNTS: usize = 512;
 
 struct NumericColumn {
     scale: Scale,
-    small_counts: [f32; SMALL_COUNTS],
+    /// For a blank, then for each small count.
+    scaled: [f32; 1 + SMALL_COUNTS],
+}
+
+impl NumericColumn {
+    fn new(scale: Scale) -> Self {
+        let scaled =
+            std::array::from_fn(|at| at.checked_sub(1).map_or(0.0, |count| scale.apply(count as f64)));
+        Self { scale, scaled }
+    }
+
+    #[inline(always)]
+    fn read(&self, cell: Cell<'_>, decimal_comma: bool) -> Option<f32> {
+        // Blanks come at random, so they take the same branch as small counts.
+        let at = value::short_count(cell).map(|count| count as usize + usize::from(!cell.text.is_empty()));
+        if let Some(&scaled) = at.and_then(|at| self.scaled.get(at)) {
+            return Some(scaled);
+        }
+        match value::number(cell, decimal_comma) {
+            Number::Missing => Some(0.0),
+            Number::Count(count) => Some(self.scale.apply(count.into())),
+            Number::Real(real) => Some(self.scale.apply(real)),
+            Number::Text => None,
+        }
+    }
 }
 
 /// Fills batches: `begin`, then `push` for each row, then `finish`.
@@ -24,9 +48,7 @@ pub(super) struct Encoder {
     numeric: Vec<NumericColumn>,
     /// By libsvm index.
     feature_scales: Vec<Option<Scale>>,
-    splitter: Splitter,
-    /// The id of each entry, until `finish` removes the duplicates.
-    ids: Vec<u64>,
+    cells: Cells,
     /// An open-addressed set of positions in the batch's ids.
     slots: Vec<u32>,
 }
@@ -37,10 +59,7 @@ impl Encoder {
         match &schema.inputs {
             Inputs::Table { categories, numeric, .. } => {
                 seeds.extend(categories.iter().map(|column| value::column_seed(&column.name)));
-                columns.extend(numeric.iter().map(|column| NumericColumn {
-                    scale: column.scale,
-                    small_counts: std::array::from_fn(|count| column.scale.apply(count as f64)),
-                }));
+                columns.extend(numeric.iter().map(|column| NumericColumn::new(column.scale)));
             }
             Inputs::Libsvm { scales, .. } => {
                 seeds.push(value::column_seed(libsvm::FIELD_NAME));
@@ -49,21 +68,11 @@ impl Encoder {
                 scales.iter().for_each(|s| feature_scales[usize::from(s.index)] = Some(s.scale));
             }
         }
-        let (names, splitter) = (schema.wanted().columns, Splitter::default());
-        Self {
-            labelled,
-            names,
-            seeds,
-            numeric: columns,
-            feature_scales,
-            splitter,
-            ids: Vec::new(),
-            slots: Vec::new(),
-        }
+        let (names, cells) = (schema.wanted().columns, Cells::default());
+        Self { labelled, names, seeds, numeric: columns, feature_scales, cells, slots: Vec::new() }
     }
 
     pub fn begin(&mut self, batch: &mut Batch) {
-        self.ids.clear();
         batch.rows = 0;
         batch.labels.clear();
         batch.ids.clear();
@@ -74,44 +83,38 @@ impl Encoder {
         batch.numeric.clear();
     }
 
-    /// Adds a row. For a table, returns its cells.
-    pub fn push<'a>(
-        &'a mut self,
-        layout: &Layout,
-        record: &'a [u8],
-        batch: &mut Batch,
-    ) -> Result<Option<Cells<'a>>> {
+    /// Until `finish`, `batch.ids` has the id of every entry.
+    pub fn push(&mut self, layout: &Layout, record: &[u8], batch: &mut Batch) -> Result<()> {
         batch.rows += 1;
         match layout {
-            Layout::Table(table) => self.push_table(table, record, batch).map(Some),
-            Layout::Libsvm => self.push_libsvm(record, batch).map(|()| None),
+            Layout::Table(table) => self.push_table(table, record, batch),
+            Layout::Libsvm => self.push_libsvm(record, batch),
         }
     }
 
-    fn push_table<'a>(&'a mut self, table: &Table, record: &'a [u8], batch: &mut Batch) -> Result<Cells<'a>> {
-        let cells = table.split(record, &mut self.splitter)?;
+    /// Of the table row that was pushed last.
+    pub fn cells(&self) -> &Cells {
+        &self.cells
+    }
+
+    fn push_table(&mut self, table: &Table, record: &[u8], batch: &mut Batch) -> Result<()> {
+        table.split(record, &mut self.cells)?;
+        let cells = &self.cells;
         if let Some(position) = table.label.filter(|_| self.labelled) {
             batch.labels.push(value::label(cells.get(position).text)?.max(0).into());
         }
         let (fields, comma) = (self.seeds.len(), table.decimal_comma());
         for (field, (&seed, &position)) in self.seeds.iter().zip(&table.columns).enumerate() {
-            value::ids(cells.get(position), seed, comma, |id| self.ids.push(id))
+            value::ids(cells.get(position), seed, comma, |id| batch.ids.push(id))
                 .map_err(|error| error.in_column(&self.names[field]))?;
-            batch.offsets.push(self.ids.len() as u32);
+            batch.offsets.push(batch.ids.len() as u32);
         }
         for (number, (column, &position)) in self.numeric.iter().zip(&table.columns[fields..]).enumerate() {
             let cell = cells.get(position);
-            batch.numeric.push(match value::number(cell, comma) {
-                Number::Missing => 0.0,
-                Number::Count(count) if count < SMALL_COUNTS as u64 => column.small_counts[count as usize],
-                Number::Count(count) => column.scale.apply(count as f64),
-                Number::Real(real) => column.scale.apply(real),
-                Number::Text => {
-                    return Err(value::not_a_number(cell.text).in_column(&self.names[fields + number]));
-                }
-            });
+            let refuse = || value::not_a_number(cell.text).in_column(&self.names[fields + number]);
+            batch.numeric.push(column.read(cell, comma).ok_or_else(refuse)?);
         }
-        Ok(cells)
+        Ok(())
     }
 
     fn push_libsvm(&mut self, record: &[u8], batch: &mut Batch) -> Result<()> {
@@ -119,44 +122,51 @@ impl Encoder {
             batch.labels.push(value::label(libsvm::label(record))?.max(0).into());
         }
         libsvm::features(record, |feature| {
-            self.ids.push(feature.id(self.seeds[0]));
+            batch.ids.push(feature.id(self.seeds[0]));
             batch.weights.push(match self.feature_scales.get(feature.index as usize) {
                 Some(Some(scale)) => scale.apply(feature.value),
                 _ => damped(feature.value),
             });
         })?;
-        batch.offsets.push(self.ids.len() as u32);
+        batch.offsets.push(batch.ids.len() as u32);
         Ok(())
     }
 
     pub fn finish(&mut self, batch: &mut Batch) -> Result<()> {
-        const FREE: u32 = u32::MAX;
-        if self.ids.len() >= FREE as usize {
+        if batch.ids.len() >= u32::MAX as usize {
             return Err(DataError::input("a batch holds 2^32 values or more; lower --batch-size"));
         }
         if batch.weights.iter().all(|&weight| weight == 1.0) {
             batch.weights.clear();
         }
-        // Ids are hashes already, so their low bits choose the slot.
-        let mask = (2 * self.ids.len()).next_power_of_two() - 1;
         self.slots.clear();
-        self.slots.resize(mask + 1, FREE);
-        batch.entries.extend(self.ids.iter().map(|&id| {
-            let mut slot = id as usize & mask;
-            loop {
-                match self.slots[slot] {
-                    FREE => {
-                        self.slots[slot] = batch.ids.len() as u32;
-                        batch.ids.push(id);
-                        return self.slots[slot];
-                    }
-                    position if batch.ids[position as usize] == id => return position,
-                    _ => slot = (slot + 1) & mask,
-                }
-            }
-        }));
+        self.slots.resize((2 * batch.ids.len()).next_power_of_two(), u32::MAX);
+        batch.entries.resize(batch.ids.len(), 0);
+        let distinct = deduplicate(&mut batch.ids, &mut batch.entries, &mut self.slots);
+        batch.ids.truncate(distinct);
         Ok(())
     }
+}
+
+/// Moves the distinct ids to the front and returns their number. `slots` starts as all `u32::MAX`.
+///
+/// Whether an id is new cannot be predicted, so nothing branches on it: each id is put after the
+/// distinct ones, where a free slot then finds it.
+fn deduplicate(ids: &mut [u64], entries: &mut [u32], slots: &mut [u32]) -> usize {
+    let (mask, mut distinct) = (slots.len() - 1, 0);
+    for (at, entry) in entries.iter_mut().enumerate() {
+        let id = ids[at];
+        ids[distinct as usize] = id;
+        // Ids are hashes already, so their low bits choose the slot.
+        let mut slot = id as usize & mask;
+        while ids[slots[slot].min(distinct) as usize] != id {
+            slot = (slot + 1) & mask;
+        }
+        *entry = slots[slot].min(distinct);
+        slots[slot] = *entry;
+        distinct += u32::from(*entry == distinct);
+    }
+    distinct as usize
 }
 
 /// The weight of a libsvm feature that has no scale of its own.

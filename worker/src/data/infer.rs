@@ -37,6 +37,23 @@ impl Findings {
         }
     }
 
+    /// Beside `0,5`, a value such as `1.234` may well mean 1234.
+    pub fn check_decimal_marks(&self) -> Result<()> {
+        let columns = || self.tally.columns.iter().filter(|tally| tally.text.count == 0);
+        let Some(comma) = columns().find_map(|tally| tally.comma_fractions.first.as_ref()) else {
+            return Ok(());
+        };
+        let mut points = columns().filter_map(|tally| tally.point_fractions.first.as_ref());
+        let Some(point) = points.find(|point| point.file == comma.file) else { return Ok(()) };
+        Err(comma.locate(DataError::input(format!(
+            "{} has a comma, but {} on line {} has a point; \
+             use one decimal mark and no thousands separator",
+            quoted(&comma.text),
+            quoted(&point.text),
+            point.line
+        ))))
+    }
+
     /// Whether the rows come in long runs of one label.
     pub fn is_sorted_by_label(&self) -> bool {
         let (rows, positives) = (self.rows() as f64, self.positives() as f64);
@@ -82,7 +99,7 @@ impl Findings {
 }
 
 fn is_numeric(tally: &ColumnTally, expect: Expect) -> Result<bool> {
-    let fractions = tally.point_fractions.count + tally.comma_fractions.count;
+    let fractions = tally.fractions();
     if let Some(example) = tally.dressed.first.as_ref().filter(|_| tally.dressed.count == tally.text.count) {
         return Err(example.locate(DataError::input(format!(
             "{} looks like a number with separators or a unit; write plain numbers such as 1234.5, \
@@ -102,17 +119,6 @@ fn is_numeric(tally: &ColumnTally, expect: Expect) -> Result<bool> {
             tally.numbers.count
         ))));
     }
-    if let (Some(point), Some(comma)) = (&tally.point_fractions.first, &tally.comma_fractions.first)
-        && point.file == comma.file
-    {
-        return Err(comma.locate(DataError::input(format!(
-            "{} has a comma, but {} on line {} has a point; \
-             use one decimal mark and no thousands separator",
-            quoted(&comma.text),
-            quoted(&point.text),
-            point.line
-        ))));
-    }
     Ok(fractions > 0 || expect == Expect::Numbers)
 }
 
@@ -121,7 +127,7 @@ fn numeric_warning(tally: &ColumnTally) -> Option<String> {
 }
 
 fn category_warning(tally: &ColumnTally, distinct: u64) -> Option<String> {
-    let fractions = tally.point_fractions.count + tally.comma_fractions.count;
+    let fractions = tally.fractions();
     if let Some(example) = tally.text.first.as_ref().filter(|_| fractions >= tally.text.count) {
         return Some(format!(
             "has fractions, but is read as categories because it also has text, such as {} in {}, line {}",

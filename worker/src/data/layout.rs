@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::cells::{Cells, Splitter};
+use super::cells::Cells;
 use super::error::{listed, quoted};
 use super::records::{Framing, Records, SEPARATORS};
 use super::value::normalised;
@@ -47,10 +47,10 @@ impl Table {
         self.separator == b';'
     }
 
-    pub fn split<'a>(&self, record: &'a [u8], splitter: &'a mut Splitter) -> Result<Cells<'a>> {
-        let cells = splitter.split(record, self.separator)?;
+    pub fn split(&self, record: &[u8], cells: &mut Cells) -> Result<()> {
+        cells.split(record, self.separator)?;
         if cells.len() == self.width {
-            return Ok(cells);
+            return Ok(());
         }
         let fix = if cells.len() < self.width {
             "complete the line, with a separator for each blank value"
@@ -183,8 +183,8 @@ impl Header {
     }
 
     fn split(text: &[u8], line: u64, separator: u8) -> Result<Self> {
-        let mut splitter = Splitter::default();
-        let cells = splitter.split(text, separator)?;
+        let mut cells = Cells::default();
+        cells.split(text, separator)?;
         let mut names: Vec<String> =
             (0..cells.len()).map(|at| String::from_utf8_lossy(cells.get(at).text).into_owned()).collect();
         // NumPy writes its header as a comment.

@@ -62,7 +62,7 @@ pub(super) fn features(record: &[u8], mut each: impl FnMut(Feature<'_>)) -> Resu
         let (digits, text) = (&token[..colon], &token[colon + 1..]);
         let index = whole_number(digits).filter(|_| !text.is_empty()).ok_or_else(|| malformed(token))?;
         let value = match value::number(Cell::new(text), false) {
-            Number::Count(count) => count as f64,
+            Number::Count(count) => count.into(),
             Number::Real(real) => real,
             Number::Missing => 0.0,
             Number::Text => return Err(malformed(token)),

@@ -12,6 +12,7 @@ mod layout;
 mod libsvm;
 mod loader;
 mod order;
+mod pool;
 mod records;
 mod scan;
 mod schema;

@@ -20,6 +20,7 @@ use super::{DataError, Dataset, Result, source};
 
 const LANES: usize = 64;
 const TURN_ROWS: u64 = 256;
+const WARM_ROWS: usize = 32;
 const WINDOW_CELLS: u64 = 4 << 20;
 const WINDOW_BYTES: u64 = 32 << 20;
 /// Reached only where a stretch of rows is far longer than the average.
@@ -120,6 +121,18 @@ struct Window {
     used: usize,
 }
 
+impl Window {
+    /// Shuffled rows miss the cache. Touching several at once overlaps the waits.
+    fn warm_next_rows(&self) {
+        let mut touched = 0;
+        for row in self.rows[self.used..].iter().take(WARM_ROWS) {
+            let text = &self.text[row.start as usize..row.end as usize];
+            touched ^= text.iter().step_by(64).chain(text.last()).fold(0, |all, byte| all ^ byte);
+        }
+        std::hint::black_box(touched);
+    }
+}
+
 /// The rows of a data set, epoch after epoch.
 pub(super) struct Rows<'a> {
     dataset: &'a Dataset,
@@ -156,6 +169,9 @@ impl<'a> Rows<'a> {
     pub fn next(&mut self) -> Result<(&'a DataFile, &[u8])> {
         if self.window.used == self.window.rows.len() {
             self.fill_window()?;
+        }
+        if self.window.used.is_multiple_of(WARM_ROWS) {
+            self.window.warm_next_rows();
         }
         let Row { start, end, file } = self.window.rows[self.window.used];
         self.window.used += 1;

@@ -4,16 +4,15 @@ use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread::{self, ScopedJoinHandle};
+use std::thread;
 
 use super::dataset::{Block, DataFile, Indexer, checksum};
 use super::error::printable;
 use super::infer::Findings;
 use super::layout::{Layout, Wanted};
+use super::pool::Pool;
 use super::records::{Framing, Records};
-use super::stats::Distinct;
-use super::survey::{Chunk, Expect, Surveyor, Tally};
+use super::survey::{Chunk, Expect, Surveyor};
 use super::value::normalised;
 use super::{DataError, Dataset, Result, Schema, order, source};
 
@@ -21,7 +20,6 @@ const CHUNK_ROWS: usize = 1024;
 const CHUNK_BYTES_MAX: usize = 2 << 20;
 /// One reading thread cannot feed more.
 const THREADS_MAX: usize = 8;
-const CHUNKS_PER_THREAD: usize = 4;
 
 /// The user's say in the schema. Names match in any letter case.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -114,6 +112,7 @@ fn read_all(
         let findings = pool.finish()?;
         let files = files?;
         findings.check_labels()?;
+        findings.check_decimal_marks()?;
         Ok((files, indexer.blocks, findings))
     })
 }
@@ -173,92 +172,4 @@ fn read_rows(
         }
     }
     Ok(rows)
-}
-
-struct Checker<'scope> {
-    chunks: Sender<Chunk>,
-    results: Receiver<(Chunk, Result<Tally>)>,
-    thread: ScopedJoinHandle<'scope, Vec<Distinct>>,
-}
-
-/// Deals chunks to threads in turn, and collects their tallies in the same order.
-#[derive(Default)]
-struct Pool<'scope> {
-    checkers: Vec<Checker<'scope>>,
-    submitted: usize,
-    collected: usize,
-    tally: Tally,
-    first_error: Option<DataError>,
-}
-
-impl<'scope> Pool<'scope> {
-    fn spawn(
-        &mut self,
-        scope: &'scope thread::Scope<'scope, '_>,
-        mut surveyor: Surveyor<'scope>,
-    ) -> Result<()> {
-        let ((chunks, inbox), (outbox, results)) = (channel::<Chunk>(), channel());
-        let work = move || {
-            for chunk in inbox {
-                let tally = surveyor.survey(&chunk);
-                if outbox.send((chunk, tally)).is_err() {
-                    break;
-                }
-            }
-            surveyor.distinct
-        };
-        let thread = thread::Builder::new().name("scan".into()).spawn_scoped(scope, work);
-        let thread = thread.map_err(|error| DataError::system(format!("cannot start a thread: {error}")))?;
-        self.checkers.push(Checker { chunks, results, thread });
-        Ok(())
-    }
-
-    /// Takes the rows out of `chunk`, and leaves it empty for the next ones.
-    fn submit(&mut self, chunk: &mut Chunk) {
-        let busy = self.submitted - self.collected == CHUNKS_PER_THREAD * self.checkers.len();
-        let (mut text, mut rows) = if busy { self.collect() } else { Default::default() };
-        std::mem::swap(&mut text, &mut chunk.text);
-        std::mem::swap(&mut rows, &mut chunk.rows);
-        chunk.text.clear();
-        chunk.rows.clear();
-        let full = Chunk { file: chunk.file.clone(), layout: chunk.layout.clone(), text, rows };
-        self.checkers[self.submitted % self.checkers.len()]
-            .chunks
-            .send(full)
-            .expect("a scan thread panicked");
-        self.submitted += 1;
-    }
-
-    /// Returns the chunk's buffers.
-    fn collect(&mut self) -> (Vec<u8>, Vec<(usize, u64)>) {
-        let checker = &self.checkers[self.collected % self.checkers.len()];
-        let (chunk, tally) = checker.results.recv().expect("a scan thread panicked");
-        self.collected += 1;
-        match tally {
-            Ok(tally) => self.tally.merge(tally),
-            Err(error) => _ = self.first_error.get_or_insert(error),
-        }
-        (chunk.text, chunk.rows)
-    }
-
-    /// Stops the reading once a row is known to be bad; `finish` then says why.
-    fn healthy(&self) -> Result<()> {
-        self.first_error.as_ref().map_or(Ok(()), |error| Err(DataError::input(error.to_string())))
-    }
-
-    fn finish(mut self) -> Result<Findings> {
-        while self.collected < self.submitted {
-            self.collect();
-        }
-        let sketches = self.checkers.into_iter().map(|Checker { chunks, thread, .. }| {
-            drop(chunks);
-            thread.join().expect("a scan thread panicked")
-        });
-        let distinct = sketches.reduce(|mut all, more| {
-            all.iter_mut().zip(&more).for_each(|(all, more)| all.merge(more));
-            all
-        });
-        self.first_error
-            .map_or(Ok(Findings { tally: self.tally, distinct: distinct.unwrap_or_default() }), Err)
-    }
 }

@@ -64,7 +64,9 @@ impl Scale {
 }
 
 pub(super) fn signed_log(value: f64) -> f64 {
-    value.abs().ln_1p().copysign(value)
+    // `ln` is the faster, and as accurate away from zero.
+    let size = value.abs();
+    if size < 1.0 { size.ln_1p() } else { (1.0 + size).ln() }.copysign(value)
 }
 
 /// Keeps sums of squares finite.

@@ -43,11 +43,11 @@ pub(super) struct Moments {
 
 impl Moments {
     #[inline]
-    pub fn add_count(&mut self, count: u64) {
+    pub fn add_count(&mut self, count: u32) {
         static LOGS: LazyLock<[f64; 1024]> = LazyLock::new(|| std::array::from_fn(|n| signed_log(n as f64)));
         match LOGS.get(count as usize) {
-            Some(&log) => self.add_with_log(f64::from(count as u32), log),
-            None => self.add(count as f64),
+            Some(&log) => self.add_with_log(count.into(), log),
+            None => self.add(count.into()),
         }
     }
 
@@ -61,8 +61,9 @@ impl Moments {
             (self.least, self.most, self.plain.origin, self.log.origin) = (value, value, value, log);
         }
         self.count += 1;
-        self.least = self.least.min(value);
-        self.most = self.most.max(value);
+        // Not `min` and `max`, which spend time on NaN.
+        self.least = if value < self.least { value } else { self.least };
+        self.most = if value > self.most { value } else { self.most };
         self.plain.add(value);
         self.log.add(log);
     }
@@ -128,7 +129,10 @@ impl Distinct {
     #[inline]
     pub fn add(&mut self, id: u64) {
         let register = &mut self.0[(id >> (64 - REGISTER_BITS)) as usize];
-        *register = (*register).max(id.trailing_zeros() as u8 + 1);
+        // Seldom true, so the sketch's cache lines stay clean.
+        if id.trailing_zeros() >= u32::from(*register) {
+            *register = id.trailing_zeros() as u8 + 1;
+        }
     }
 
     pub fn merge(&mut self, other: &Self) {

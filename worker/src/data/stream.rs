@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
 use super::encode::Encoder;
-use super::layout::{Layout, Wanted};
+use super::layout::{Layout, Wanted, repeated_header};
 use super::records::{Framing, Records};
 use super::{DataError, Result, Schema, source};
 use crate::Batch;
@@ -90,13 +90,15 @@ impl Stream {
     fn read_rows(&mut self, file: &mut OpenFile, rows: usize, batch: &mut Batch) -> Result<bool> {
         while batch.rows < rows {
             let Some(record) = file.records.next()? else { return Ok(false) };
-            let cells =
-                self.encoder.push(&file.layout, record.text, batch).map_err(|e| e.at_line(record.line))?;
-            let (Some(cells), Layout::Table(table)) = (cells, &file.layout) else { continue };
+            self.encoder
+                .push(&file.layout, record.text, batch)
+                .map_err(|error| error.at_line(record.line))?;
+            let Layout::Table(table) = &file.layout else { continue };
+            let cells = self.encoder.cells();
             let is_name =
                 |(&at, name): (&usize, &String)| cells.get(at).text.eq_ignore_ascii_case(name.as_bytes());
             if table.columns.len() > 1 && table.columns.iter().zip(&self.wanted.columns).all(is_name) {
-                return Err(super::layout::repeated_header().at_line(record.line));
+                return Err(repeated_header().at_line(record.line));
             }
             for &position in &table.columns[table.columns.len() - self.kept_columns..] {
                 self.kept_text.push_str(&String::from_utf8_lossy(cells.get(position).text));

@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use super::cells::{Cell, MARK, Splitter};
+use super::cells::{Cell, Cells};
 use super::layout::{Layout, Table, Wanted, repeated_header};
 use super::stats::{Distinct, Moments};
 use super::value::{self, Number};
 use super::{DataError, Result, libsvm};
+
+/// This much text in a chunk, with no fraction among it, shows that a column holds no quantities.
+const SETTLING_TEXTS: u64 = 32;
 
 /// Consecutive rows of one file: the unit of work of a scan.
 pub(super) struct Chunk {
@@ -71,6 +74,8 @@ pub(super) struct ColumnTally {
     pub dressed: Sightings,
     pub point_fractions: Sightings,
     pub comma_fractions: Sightings,
+    /// Whether the rest of the chunk counts as text without being looked at.
+    settled: bool,
 }
 
 #[derive(Default)]
@@ -115,7 +120,7 @@ pub(super) struct Surveyor<'a> {
     wanted: &'a Wanted,
     expect: &'a [Expect],
     seeds: Vec<u64>,
-    splitter: Splitter,
+    cells: Cells,
     /// One for each column; libsvm has one in all.
     pub distinct: Vec<Distinct>,
 }
@@ -128,7 +133,7 @@ impl<'a> Surveyor<'a> {
             wanted.columns.iter().map(|name| value::column_seed(name)).collect()
         };
         let distinct = vec![Distinct::default(); seeds.len()];
-        Self { wanted, expect, seeds, splitter: Splitter::default(), distinct }
+        Self { wanted, expect, seeds, cells: Cells::default(), distinct }
     }
 
     pub fn survey(&mut self, chunk: &Chunk) -> Result<Tally> {
@@ -156,7 +161,8 @@ impl<'a> Surveyor<'a> {
         place: Place<'_>,
         out: &mut [ColumnTally],
     ) -> Result<i8> {
-        let cells = table.split(record, &mut self.splitter)?;
+        table.split(record, &mut self.cells)?;
+        let cells = &self.cells;
         let label = table.label.map_or(&[][..], |position| cells.get(position).text);
         let label = value::label(label).map_err(|error| explain_label(error, label, &self.wanted.label))?;
         let comma = table.decimal_comma();
@@ -193,9 +199,17 @@ impl<'a> Surveyor<'a> {
 }
 
 impl ColumnTally {
+    pub fn fractions(&self) -> u64 {
+        self.point_fractions.count + self.comma_fractions.count
+    }
+
     /// Returns whether the cell is text.
-    #[inline]
+    #[inline(always)]
     fn add_number(&mut self, cell: Cell<'_>, decimal_comma: bool, place: Place<'_>) -> bool {
+        if self.settled {
+            self.text.count += 1;
+            return true;
+        }
         match value::number(cell, decimal_comma) {
             Number::Missing => {}
             Number::Count(count) => self.numbers.add_count(count),
@@ -209,9 +223,11 @@ impl ColumnTally {
             }
             Number::Text => {
                 self.text.add(place, cell.text);
-                if cell.kinds & MARK != 0 && value::is_dressed_number(cell.text) {
+                if value::is_dressed_number(cell.text) {
                     self.dressed.add(place, cell.text);
                 }
+                self.settled =
+                    self.text.count == SETTLING_TEXTS && self.fractions() + self.dressed.count == 0;
                 return true;
             }
         }

@@ -1,11 +1,14 @@
 //! What the text of a cell means: a label, a number or some ids.
 
+use unicode_normalization::UnicodeNormalization;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::cells::{BAR, Cell, DIGIT, HEX, MARK, OTHER};
+use super::cells::Cell;
 use super::error::quoted;
 use super::{DataError, FIELD_VALUES_MAX, Result};
 
+/// Times a byte, a word that is filled with it.
+const EACH_BYTE: u64 = u64::MAX / 255;
 const NO_NUMBER: [&str; 14] = [
     "na",
     "n/a",
@@ -25,7 +28,7 @@ const NO_NUMBER: [&str; 14] = [
 
 /// The form in which column names are compared and hashed.
 pub(super) fn normalised(name: &str) -> String {
-    name.trim().to_lowercase()
+    name.trim().to_lowercase().nfc().collect()
 }
 
 pub(super) fn column_seed(name: &str) -> u64 {
@@ -60,32 +63,40 @@ fn spelled_label(text: &[u8]) -> Result<i8> {
 pub(super) enum Number {
     /// Blank, a word such as `NA`, or not finite.
     Missing,
-    /// Written as digits alone.
-    Count(u64),
+    /// Written as up to eight digits.
+    Count(u32),
     Real(f64),
     Text,
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn number(cell: Cell<'_>, decimal_comma: bool) -> Number {
-    match cell.kinds {
-        0 => Number::Missing,
-        DIGIT if cell.text.len() < 20 => {
-            Number::Count(cell.text.iter().fold(0, |sum, digit| sum * 10 + u64::from(digit - b'0')))
-        }
-        kinds if kinds & (HEX | OTHER) == HEX => Number::Text,
-        _ => spelled_number(cell, decimal_comma),
+    match short_count(cell) {
+        Some(_) if cell.text.is_empty() => Number::Missing,
+        Some(count) => Number::Count(count),
+        None => spelled_number(cell.text, decimal_comma),
     }
 }
 
-fn spelled_number(Cell { text, kinds }: Cell<'_>, decimal_comma: bool) -> Number {
-    if kinds & DIGIT == 0 {
+/// The value of up to eight digits, or 0 for none, without a branch on their number.
+#[inline(always)]
+pub(super) fn short_count(cell: Cell<'_>) -> Option<u32> {
+    let unused_bits = 8 * 8usize.checked_sub(cell.text.len())? as u32;
+    let digits = (cell.head ^ (EACH_BYTE * u64::from(b'0'))).unbounded_shl(unused_bits);
+    // Adding 118 sets the top bit of a byte above 9.
+    if (digits | digits.wrapping_add(EACH_BYTE * 118)) & (EACH_BYTE * 128) != 0 {
+        return None;
+    }
+    let pairs = (digits * 10 + (digits >> 8)) & 0x00ff_00ff_00ff_00ff;
+    let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_ffff_0000_ffff;
+    Some(fours as u32 * 10_000 + (fours >> 32) as u32)
+}
+
+fn spelled_number(text: &[u8], decimal_comma: bool) -> Number {
+    if !text.iter().any(u8::is_ascii_digit) {
         let missing = matches!(text, b"-" | b".")
             || NO_NUMBER.iter().any(|word| text.eq_ignore_ascii_case(word.as_bytes()));
         return if missing { Number::Missing } else { Number::Text };
-    }
-    if kinds & OTHER != 0 {
-        return Number::Text;
     }
     let mut pointed = [0; 64];
     let text = match pointed.get_mut(..text.len()) {
@@ -111,15 +122,36 @@ pub(super) fn not_a_number(text: &[u8]) -> DataError {
 }
 
 /// Calls `each` with the id of every value in the cell.
-#[inline]
+#[inline(always)]
 pub(super) fn ids(cell: Cell<'_>, seed: u64, decimal_comma: bool, mut each: impl FnMut(u64)) -> Result<()> {
-    if cell.kinds & (BAR | MARK) == 0 {
-        if !cell.text.is_empty() {
-            each(xxh3_64_with_seed(cell.text, seed));
-        }
-        return Ok(());
+    if cell.punctuated && is_punctuated(cell) {
+        return punctuated_ids(cell.text, seed, decimal_comma, each);
     }
-    let values = cell.text.split(|&byte| byte == b'|').map(<[u8]>::trim_ascii);
+    if !cell.text.is_empty() {
+        each(xxh3_64_with_seed(cell.text, seed));
+    }
+    Ok(())
+}
+
+/// Whether the cell holds a `|`, point or comma.
+#[inline(always)]
+fn is_punctuated(cell: Cell<'_>) -> bool {
+    let is_mark = |byte: u8| matches!(byte, b'|' | b'.' | b',');
+    if cell.text.len() > 8 {
+        return cell.text.iter().fold(false, |found, &byte| found | is_mark(byte));
+    }
+    // A byte that equals the mark becomes zero, and borrows when 1 is subtracted.
+    let text = cell.head.unbounded_shl(64 - 8 * cell.text.len() as u32);
+    let holds = |mark: u8| {
+        let differences = text ^ (EACH_BYTE * u64::from(mark));
+        differences.wrapping_sub(EACH_BYTE) & !differences & (EACH_BYTE * 128)
+    };
+    holds(b'|') | holds(b'.') | holds(b',') != 0
+}
+
+#[inline(never)]
+fn punctuated_ids(text: &[u8], seed: u64, decimal_comma: bool, mut each: impl FnMut(u64)) -> Result<()> {
+    let values = text.split(|&byte| byte == b'|').map(<[u8]>::trim_ascii);
     for (position, value) in values.filter(|value| !value.is_empty()).enumerate() {
         if position == FIELD_VALUES_MAX {
             return Err(too_many_values());
@@ -148,6 +180,9 @@ fn without_zero_fraction(text: &[u8], decimal_comma: bool) -> &[u8] {
 
 /// Whether text that is not a plain number is one dressed for display: `1,234.5`, `2,5`, `$3.99`, `4.5%`.
 pub(super) fn is_dressed_number(text: &[u8]) -> bool {
+    if memchr::memchr2(b'.', b',', text).is_none() {
+        return false;
+    }
     let Ok(text) = str::from_utf8(text) else { return false };
     let body = text.trim_matches(|c: char| c.is_whitespace() || "$€£¥%()+-\u{2212}".contains(c));
     let Some((whole, fraction)) = body.rsplit_once(['.', ',']) else { return false };

@@ -27,6 +27,7 @@ fn bad_files_are_refused() {
         (b"label\ta\n1\t0,5\n0\t2\n", &["line 2, column \"a\"", "\"0,5\"", "1234.5"]),
         (b"label,a\n1,\"1,234.5\"\n0,$2.50\n", &["line 2", "separators or a unit"]),
         (b"label;a\n1;0.5\n0;1,234\n", &["line 3", "one decimal mark"]),
+        (b"label;a;b\n1;0,5;1.234\n", &["line 2", "\"1.234\"", "one decimal mark"]),
         (b"label,a\n\x1b[2J,x\n", &["\\u{1b}[2J"]),
         (b"1 3:1\n0 4\n", &["line 2:", "\"4\"", "INDEX:VALUE"]),
         (b"1 3:1\n0 1:2:3\n", &["line 2:", "INDEX:VALUE"]),

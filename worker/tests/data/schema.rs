@@ -29,6 +29,22 @@ fn one_fraction_in_the_last_row_makes_a_column_numeric() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn the_scan_does_not_depend_on_the_number_of_cores() {
+    use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+    let folder = Folder::new();
+    let text = table("x,user", 30_000, |n| format!("{},u{}", (n as f64).sin() * 1e3, n % 7919));
+    let on_all_cores = folder.scan(&text).unwrap();
+    let on_one_core = std::thread::spawn(move || {
+        let mut cores = CpuSet::new();
+        cores.set(sched_getcpu());
+        sched_setaffinity(None, &cores).unwrap();
+        folder.scan(&text).unwrap()
+    });
+    assert_eq!(on_one_core.join().unwrap(), on_all_cores);
+}
+
+#[test]
 fn options_choose_the_label_and_the_kinds() {
     let folder = Folder::new();
     let path = folder.write("t", "Bought,age,note,note,city\n1,30,x,y,a\n0,40,x,y,b\n");
@@ -52,6 +68,20 @@ fn scaling_survives_offsets_tails_and_extremes() {
         assert!(mean.abs() < 0.02 && (deviation - 1.0).abs() < 0.05, "mean {mean}, deviation {deviation}");
     }
     assert_eq!(read("label,x\n1,2.5\n0,2.5\n1,NaN\n0,1e999\n").numeric, [0.0; 4]);
+}
+
+#[test]
+fn counts_of_every_length_are_scaled_as_their_logarithms() {
+    let counts: Vec<u64> = (0..2000).chain((4..13).map(|power| 10u64.pow(power) - 3)).collect();
+    let got = read(table("x", counts.len(), |n| counts[n].to_string()) + "1,0.5\n").numeric;
+    let logs: Vec<f32> = counts.iter().map(|&count| count as f32).chain([0.5]).map(f32::ln_1p).collect();
+    let (mean, deviation) = mean_and_deviation(&logs);
+    for (got, log) in got.into_iter().zip(logs) {
+        assert!(
+            (got - ((log - mean) / deviation).clamp(-8.0, 8.0)).abs() < 1e-4,
+            "ln(1 + x) = {log} gave {got}"
+        );
+    }
 }
 
 #[test]

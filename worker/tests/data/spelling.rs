@@ -40,6 +40,7 @@ fn other_spellings_give_the_same_batch() {
         CLEAN.replace('\n', "\r"),
         CLEAN.replace('\n', "\n\n \n,,,\n\"\",\"\",\"\",\"\"\n"),
         CLEAN.replace(',', " ,\u{a0}").replace('|', " | "),
+        CLEAN.replace('é', "e\u{301}"),
         CLEAN.trim_end().to_owned(),
         format!("{CLEAN}\x1a"),
         format!("Clicks, by user\nlabel,,,\n\n# a \"note\n{CLEAN}"),
@@ -95,6 +96,40 @@ fn quotes_and_line_endings_may_fall_on_a_buffer_edge() {
         let batch = read(&text);
         assert_eq!((batch.rows, batch.ids), (6000, vec![id("t", "a\"\nb")]));
         assert_refused(Folder::new().scan(text + "2,x"), &["line 12002,"]);
+    }
+}
+
+#[test]
+fn random_tables_give_the_values_that_were_written() {
+    use rand::{Rng, SeedableRng};
+    let mut random = rand::rngs::SmallRng::seed_from_u64(2);
+    let mut word = |letters: &[u8], longest: usize| -> String {
+        let length = random.random_range(0..=longest);
+        (0..length).map(|_| char::from(letters[random.random_range(0..letters.len())])).collect()
+    };
+    let (mut text, mut expected, mut numbers) = ("label,a,n,b\n".to_owned(), Vec::new(), Vec::new());
+    for row in 0..3000 {
+        let (a, n, b) = (word(b"ab9/:{}-|", 150), word(b"0123456789", 10), word(b"e1|", 9));
+        let quote = if row % 3 == 0 { "\"" } else { "" };
+        text += &format!("1,{a},{n},{quote}{b}{quote}\n");
+        for (name, cell) in [("a", a), ("b", b)] {
+            expected.push(cell.split('|').filter(|v| !v.is_empty()).map(|v| id(name, v)).collect::<Vec<_>>());
+        }
+        numbers.push(n.parse::<f64>().ok());
+    }
+    let folder = Folder::new();
+    let dataset = scan(&[folder.write("t", text)], &Options { numeric: names(&["n"]), ..Options::default() });
+    let batch = load(&dataset.unwrap(), IN_ORDER).remove(0);
+    assert_eq!(bags(&batch), expected);
+    let mut seen = std::collections::HashSet::new();
+    assert!(expected.concat().into_iter().filter(|&id| seen.insert(id)).eq(batch.ids));
+
+    let present: Vec<f64> = numbers.iter().flatten().copied().collect();
+    let mean = present.iter().sum::<f64>() / present.len() as f64;
+    let deviation = (present.iter().map(|n| (n - mean).powi(2)).sum::<f64>() / present.len() as f64).sqrt();
+    for (got, number) in batch.numeric.into_iter().zip(numbers) {
+        let expected = number.map_or(0.0, |number| (number - mean) / deviation);
+        assert!((f64::from(got) - expected).abs() < 1e-6, "{number:?} gave {got}, not {expected}");
     }
 }
 
