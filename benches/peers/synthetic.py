@@ -59,7 +59,7 @@ def draw_labels(random: np.random.Generator, ids: Ids, normals: Floats) -> NDArr
     logits = 0.4 * hidden_weights(ids, 1).sum(axis=1) + normals @ np.linspace(-0.3, 0.3, COUNTS) - 1.5
     for left, right in PAIRS:
         logits += factors[:, left] * factors[:, right]
-    return np.less(random.logistic(size=len(ids)), logits)
+    return np.asarray(random.logistic(size=len(ids)) < logits, dtype=np.bool_)
 
 
 def count_cells(random: np.random.Generator, normals: Floats) -> Bytes:
