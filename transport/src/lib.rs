@@ -55,5 +55,8 @@ pub use control::Listener;
 pub use endpoint::Endpoint;
 pub use error::Error;
 pub use memory::{Inbox, Pages, Region, Remote, RemoteKey};
-pub use rdma::RdmaSettings;
+#[cfg(feature = "simulated-nic")]
+#[doc(hidden)]
+pub use rdma::simulated;
+pub use rdma::{RdmaSettings, inventory};
 pub use waiter::{Waiter, Waker};

@@ -39,7 +39,7 @@ impl Channel {
         Self { stream, incoming: Vec::new(), outgoing: Vec::new() }
     }
 
-    pub(super) fn stream(&self) -> &TcpStream {
+    pub(crate) fn stream(&self) -> &TcpStream {
         &self.stream
     }
 

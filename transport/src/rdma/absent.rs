@@ -4,9 +4,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::RdmaSettings;
+use super::inventory::Inventory;
 use crate::control::{Channel, Role, Setback};
 use crate::link::Link;
 use crate::memory::{Access, Mapping, RAILS_MAX};
+
+pub(super) const NOT_BUILT: &str = "this build has no RDMA support; build it with `--features rdma`";
 
 /// The RDMA ports of one endpoint.
 pub(crate) enum Fabric {}
@@ -15,12 +18,13 @@ pub(crate) enum Fabric {}
 pub(crate) enum Registration {}
 
 impl Fabric {
-    pub(crate) fn open(_: &RdmaSettings) -> Result<Arc<Self>, String> {
-        let cause = "this build has no RDMA support; build it with `--features rdma`";
-        if std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some()) {
-            tracing::warn!("this host has RDMA devices, but {cause}");
+    pub(crate) fn open(settings: &RdmaSettings) -> Result<Arc<Self>, String> {
+        let inventory = Inventory::take(settings);
+        let cause = inventory.problem.unwrap_or_default();
+        if !inventory.devices.is_empty() {
+            tracing::warn!("{cause}");
         }
-        Err(cause.into())
+        Err(cause)
     }
 
     pub(crate) fn max_region_bytes(&self) -> usize {

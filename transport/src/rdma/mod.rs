@@ -1,7 +1,29 @@
 //! The RDMA back end.
 
+#[cfg(not(feature = "rdma"))]
 mod absent;
+#[cfg(feature = "rdma")]
+mod fabric;
+pub mod inventory;
+#[cfg(feature = "rdma")]
+mod link;
+#[cfg(feature = "rdma")]
+mod negotiation;
+#[cfg_attr(not(feature = "rdma"), allow(dead_code))]
+mod plan;
 mod settings;
+#[cfg(feature = "simulated-nic")]
+pub mod simulated;
+#[cfg(feature = "rdma")]
+mod survey;
+#[cfg(feature = "rdma")]
+mod verbs;
 
+#[cfg(not(feature = "rdma"))]
 pub(crate) use absent::{Fabric, Registration, negotiate};
 pub use settings::RdmaSettings;
+#[cfg(feature = "rdma")]
+pub(crate) use {
+    fabric::{Fabric, Registration},
+    negotiation::negotiate,
+};

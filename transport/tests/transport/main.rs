@@ -1,5 +1,10 @@
 //! The transport, through its public interface.
 
+#[macro_use]
 mod conformance;
 mod connecting;
+#[cfg(feature = "rdma")]
+mod rdma;
+#[cfg(feature = "simulated-nic")]
+mod simulated;
 mod support;

@@ -1,0 +1,149 @@
+//! Turns a batch's operations into work requests, stopping and resuming as send slots allow.
+
+use rdma_sys::{ibv_send_flags, ibv_sge};
+
+use super::chain::Target;
+use super::lane::Lane;
+use crate::batch::{Operation, Segment, Verb};
+use crate::link::LinkError;
+use crate::rdma::fabric::Fabric;
+use crate::{Batch, RemoteKey};
+
+/// Longer operations are dealt out to the rails in pieces of this size.
+const STRIPE_BYTES: u64 = 128 << 10;
+
+/// The first part of a batch that has not been staged.
+#[derive(Default)]
+pub(super) struct Cursor {
+    operation: usize,
+    operation_offset: u64,
+    segment: usize,
+    segment_offset: usize,
+}
+
+impl Cursor {
+    /// Returns true, ready for the next batch, once all of this one is staged.
+    #[inline]
+    pub(super) fn stage(
+        &mut self,
+        batch: &Batch,
+        remotes: &[RemoteKey],
+        lanes: &mut [Lane],
+    ) -> Result<bool, LinkError> {
+        let operations = batch.operations();
+        while let Some(operation) = operations.get(self.operation) {
+            let is_striped = operation.len > STRIPE_BYTES && lanes.len() > 1;
+            let least_busy =
+                || (0..lanes.len()).min_by_key(|&lane| lanes[lane].issued() - lanes[lane].completed());
+            let lane = &mut lanes[if is_striped { least_busy().unwrap_or(0) } else { 0 }];
+            let room = lane.make_room()?;
+            if room == 0 {
+                return Ok(false);
+            }
+            let rest = &operations[self.operation..];
+            match stage_simple(batch, &rest[..room.min(rest.len())], remotes, lane) {
+                0 => {
+                    self.stage_piece(batch, remotes, lane, if is_striped { STRIPE_BYTES } else { u64::MAX })?
+                }
+                count => self.operation += count,
+            }
+        }
+        self.operation = 0;
+        Ok(true)
+    }
+
+    /// Stages one request: as much of the current operation as a list and a message can hold.
+    fn stage_piece(
+        &mut self,
+        batch: &Batch,
+        remotes: &[RemoteKey],
+        lane: &mut Lane,
+        bytes_max: u64,
+    ) -> Result<(), LinkError> {
+        let operation = &batch.operations()[self.operation];
+        let unregistered = || LinkError::Lost("the peer's memory is not registered for RDMA".into());
+        let mut target = target(operation, remotes, lane.peer_rail).ok_or_else(unregistered)?;
+        target.address = target.address.wrapping_add(self.operation_offset);
+        let (segments, mut room, mut unusable) =
+            (batch.segments(operation), bytes_max.min(lane.message_bytes_max), None);
+        let list = std::iter::from_fn(|| {
+            let segment = segments.get(self.segment).filter(|_| room > 0)?;
+            let Some(lkey) = local_key(batch, segment, &lane.fabric, lane.rail) else {
+                unusable = Some(segment);
+                return None;
+            };
+            let length = room.min((segment.len - self.segment_offset) as u64);
+            let entry = ibv_sge {
+                addr: segment.start as u64 + self.segment_offset as u64,
+                length: length as u32,
+                lkey,
+            };
+            room -= length;
+            self.segment_offset += length as usize;
+            if self.segment_offset == segment.len {
+                (self.segment, self.segment_offset) = (self.segment + 1, 0);
+            }
+            Some(entry)
+        });
+        let bytes = lane.chain.push(target, list);
+        if let Some(segment) = unusable {
+            return Err(explain_unusable(batch, segment));
+        }
+        if bytes >= STRIPE_BYTES {
+            // Keeps completions coming, so that a long transfer is not taken for a lost link.
+            lane.chain.flag_last(ibv_send_flags::IBV_SEND_SIGNALED);
+        }
+        lane.note_reads(operation.verb == Verb::Read);
+        self.operation_offset += bytes;
+        if self.operation_offset == operation.len {
+            *self = Self { operation: self.operation + 1, ..Self::default() };
+        }
+        Ok(())
+    }
+}
+
+/// The hot path: stages the leading operations that are short and have one segment. Returns how many.
+#[inline]
+fn stage_simple(batch: &Batch, operations: &[Operation], remotes: &[RemoteKey], lane: &mut Lane) -> usize {
+    let (bytes_max, rail, peer_rail) = (STRIPE_BYTES.min(lane.message_bytes_max), lane.rail, lane.peer_rail);
+    let (fabric, mut has_reads) = (&*lane.fabric, false);
+    let (mut memory, mut lkey) = (u32::MAX, 0);
+    let count = lane.chain.extend(operations, |operation| {
+        let [segment] = batch.segments(operation) else { return None };
+        if operation.len > bytes_max {
+            return None;
+        }
+        if segment.memory != memory {
+            (memory, lkey) = (segment.memory, local_key(batch, segment, fabric, rail)?);
+        }
+        has_reads |= operation.verb == Verb::Read;
+        let local = ibv_sge { addr: segment.start as u64, length: operation.len as u32, lkey };
+        Some((target(operation, remotes, peer_rail)?, local))
+    });
+    lane.note_reads(has_reads);
+    count
+}
+
+#[inline]
+fn target(operation: &Operation, remotes: &[RemoteKey], peer_rail: usize) -> Option<Target> {
+    let (base, keys) = remotes.get(operation.remote as usize)?.rdma()?;
+    Some(Target {
+        verb: operation.verb,
+        address: base.wrapping_add(operation.offset),
+        key: *keys.get(peer_rail)?,
+    })
+}
+
+#[inline]
+fn local_key(batch: &Batch, segment: &Segment, fabric: &Fabric, rail: usize) -> Option<u32> {
+    let registration = batch.memory(segment).registration.as_ref()?;
+    std::ptr::eq(&*registration.fabric, fabric).then(|| registration.keys.local[rail])
+}
+
+#[cold]
+fn explain_unusable(batch: &Batch, segment: &Segment) -> LinkError {
+    match batch.memory(segment).registration {
+        Some(_) => LinkError::Refused("a batch uses memory of another endpoint than its connection's".into()),
+        None => LinkError::Lost("a batch uses memory that is not registered for RDMA".into()),
+    }
+}

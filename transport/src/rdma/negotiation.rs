@@ -1,0 +1,142 @@
+//! Connects queue pairs over the control channel. Both sides take every step together.
+
+use std::io;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use super::fabric::Fabric;
+use super::link::{Lane, RdmaLink, Ticket};
+use super::plan::pairing::{Candidate, Pair, Pairing};
+use crate::config::random;
+use crate::control::{Channel, Role, Setback};
+use crate::error::printable;
+use crate::link::Link;
+use crate::memory::RAILS_MAX;
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Offer {
+    candidates: Vec<Candidate>,
+    spread: u8,
+}
+
+/// How far one pair of rails has come.
+type Attempt<T> = Result<T, String>;
+
+/// Connects and probes queue pairs. Both sides call it together, and both get a link or both a setback.
+pub(crate) async fn negotiate(
+    fabric: &Arc<Fabric>,
+    channel: &mut Channel,
+    role: Role,
+) -> Result<Box<dyn Link>, Setback> {
+    let (ours, theirs) = exchange_offers(fabric, channel).await?;
+    let (offers, own_side) = if role == Role::Dialer { ([&ours, &theirs], 0) } else { ([&theirs, &ours], 1) };
+    let ends = |pair: Pair| (&ours.candidates[pair[own_side]], &theirs.candidates[pair[1 - own_side]]);
+    let mut pairing = Pairing::new(offers.map(|offer| offer.candidates.as_slice()));
+    let (mut lanes, mut failures) = (Vec::new(), Vec::new());
+    while let round = pairing.next_round()
+        && !round.is_empty()
+    {
+        let outcomes = try_pairs(fabric, channel, round.iter().map(|&pair| ends(pair))).await?;
+        for (pair, outcome) in round.into_iter().zip(outcomes) {
+            let (own, peer) = ends(pair);
+            match outcome {
+                Ok(lane) => {
+                    pairing.mark_working(pair);
+                    lanes.push((pair, lane));
+                }
+                Err(cause) => failures.push((pair, format!("from {} to {}: {cause}", own.port, peer.port))),
+            }
+        }
+    }
+    lanes.sort_by_key(|(pair, _)| pairing.rank(*pair, offers[0].spread));
+    let Some(&(first, _)) = lanes.first() else {
+        let mismatch = || ours.candidates[0].port.agree(&theirs.candidates[0].port).err().unwrap_or_default();
+        return Err(Setback::Declined(failures.into_iter().next().map_or_else(mismatch, |(_, cause)| cause)));
+    };
+    for (pair, cause) in failures {
+        let (own, peer) = ends(pair);
+        if lanes.iter().all(|(working, _)| working[own_side] != pair[own_side]) {
+            fabric.warn_once(own.rail.into(), peer.port.gid.gid, &cause);
+        }
+    }
+    // A slower rail would hold back every transfer striped over it.
+    let striped =
+        lanes.iter().filter(|(pair, _)| pairing.rate_gbps(*pair) == pairing.rate_gbps(first)).count();
+    Ok(Box::new(RdmaLink::new(lanes.into_iter().map(|(_, lane)| lane).collect(), striped)))
+}
+
+async fn exchange_offers(fabric: &Arc<Fabric>, channel: &mut Channel) -> Result<(Offer, Offer), Setback> {
+    let own_address = channel.stream().local_addr().ok().map(|address| address.ip());
+    let fabric = fabric.clone();
+    let candidates = spawn_blocking(move || fabric.candidates(own_address)).await.map_err(io::Error::from)?;
+    let offer = candidates.map(|candidates| Offer { candidates, spread: random() });
+    let (ours, theirs) = channel.agree(offer.map(|offer| (offer.clone(), offer))).await?;
+    let is_sound =
+        |candidate: &Candidate| usize::from(candidate.rail) < RAILS_MAX && candidate.port.device.len() <= 64;
+    if !(1..=RAILS_MAX).contains(&theirs.candidates.len()) || !theirs.candidates.iter().all(is_sound) {
+        return Err(malformed().into());
+    }
+    Ok((ours, theirs))
+}
+
+/// Gives a lane for each pair of rails on which both sides' probes got through.
+async fn try_pairs(
+    fabric: &Arc<Fabric>,
+    channel: &mut Channel,
+    ends: impl Iterator<Item = (&Candidate, &Candidate)>,
+) -> io::Result<Vec<Attempt<Lane>>> {
+    let ends = ends.map(|(own, peer)| Ok((fabric.clone(), own.clone(), peer.clone()))).collect();
+    let opened = step(channel, ends, |(fabric, own, peer)| {
+        let (lane, ticket) = Lane::open(fabric, &own, &peer)?;
+        Ok(((lane, own, peer, ticket), ticket))
+    });
+    let opened = opened.await?;
+    // A probe sent before the peer is in RTR would be dropped, and cost a whole time-out.
+    let connected = step(channel, opened, |((mut lane, own, peer, ticket), theirs): (_, Ticket)| {
+        lane.connect(&own.port, &peer.port, &ticket, &theirs)?;
+        Ok(((lane, theirs), ()))
+    });
+    let connected = connected.await?;
+    let probed =
+        step(channel, connected, |((mut lane, theirs), ())| lane.probe(&theirs).map(|()| (lane, ())));
+    Ok(probed.await?.into_iter().map(|attempt| attempt.map(|(lane, ())| lane)).collect())
+}
+
+/// Advances every live attempt, each on a thread that may block, and then swaps results with the peer.
+/// An attempt stays alive, with what the peer sent for it, only if it succeeded on both sides.
+async fn step<
+    From: Send + 'static,
+    Kept: Send + 'static,
+    Sent: Serialize + DeserializeOwned + Send + 'static,
+>(
+    channel: &mut Channel,
+    attempts: Vec<Attempt<From>>,
+    advance: fn(From) -> Attempt<(Kept, Sent)>,
+) -> io::Result<Vec<Attempt<(Kept, Sent)>>> {
+    let tasks: Vec<_> =
+        attempts.into_iter().map(|attempt| spawn_blocking(move || attempt.and_then(advance))).collect();
+    let (mut kept, mut sent) = (Vec::new(), Vec::new());
+    for task in tasks {
+        let (ours, report) = match task.await? {
+            Ok((ours, report)) => (Ok(ours), Ok(report)),
+            Err(cause) => (Err(cause.clone()), Err(cause)),
+        };
+        kept.push(ours);
+        sent.push(report);
+    }
+    let theirs = channel.exchange(&sent).await?;
+    if theirs.len() != kept.len() {
+        return Err(malformed());
+    }
+    let join = |(ours, theirs): (Attempt<Kept>, Attempt<Sent>)| {
+        Ok((ours?, theirs.map_err(|cause| format!("on the peer, {}", printable(&cause)))?))
+    };
+    Ok(kept.into_iter().zip(theirs).map(join).collect())
+}
+
+fn malformed() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "the peer's list of rails is malformed")
+}

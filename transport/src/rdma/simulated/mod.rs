@@ -1,0 +1,265 @@
+//! A harsh simulated NIC, for tests only. It stands in for libibverbs, below all of the real verbs code.
+//!
+//! It has mlx5's limits and takes every liberty that hardware may take: bytes of a message land in any
+//! order, reads tear, writes overtake unfenced reads, send slots come back only on poll, and fields that
+//! a completion does not promise hold rubbish. Whatever hardware would punish silently is recorded as a
+//! violation. The seed fixes the NIC's choices, though not how threads interleave with them.
+
+mod control;
+mod data;
+mod idle;
+mod queues;
+mod transitions;
+mod wire;
+mod world;
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
+
+use rdma_sys::ibv_device;
+
+pub use self::idle::BareLoop;
+use self::world::{Shared, World};
+use super::plan::gid::GidKind;
+use super::plan::memlock::Memlock;
+use super::plan::placement::Placement;
+use super::verbs::{Calls, Host};
+
+/// Something that goes wrong at one work request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The link is lost with the request delivered in part, or not at all.
+    LostRequest,
+    /// The request and perhaps a few more are delivered, but none is acknowledged.
+    LostAcknowledgement,
+    /// The queue pair stops, and reports nothing.
+    Silence,
+    /// The post fails at this request; those before it are live.
+    BrokenChain,
+    /// The sender's completion queue overruns and loses what it holds.
+    CompletionOverrun,
+    /// The sender's port goes down and comes straight back.
+    PortFlap,
+    /// The link is lost, and the network's next move to RTR fails too.
+    RefusedReconnect,
+}
+
+impl Fault {
+    /// Every kind.
+    pub const ALL: [Self; 7] = [
+        Self::LostRequest,
+        Self::LostAcknowledgement,
+        Self::Silence,
+        Self::BrokenChain,
+        Self::CompletionOverrun,
+        Self::PortFlap,
+        Self::RefusedReconnect,
+    ];
+}
+
+/// One device with one port.
+#[derive(Clone, Debug)]
+pub struct RailSpec {
+    /// InfiniBand, addressed by LID, in place of RoCE.
+    pub infiniband: bool,
+    /// Ports reach each other only through the same switch.
+    pub switch: u8,
+    /// The subnet that the port's address claims, whatever it is plugged into.
+    pub subnet: u8,
+    /// The active MTU.
+    pub mtu_bytes: u32,
+    /// The longest message.
+    pub message_bytes_max: u32,
+    /// Replaces the GID table, which by default has holes and RoCE v2 over IPv4 at index 5.
+    pub gids: Option<Vec<(Ipv6Addr, GidKind)>>,
+    /// The partition table.
+    pub partition_keys: Vec<u16>,
+    /// Whether InfiniBand packets need a global route header.
+    pub needs_grh: bool,
+    /// False for a device like EFA.
+    pub reliable_connected: bool,
+    /// The device's NUMA node.
+    pub numa_node: Option<u32>,
+}
+
+impl RailSpec {
+    /// A RoCE port on `switch`, in that switch's own subnet.
+    pub fn roce(switch: u8) -> Self {
+        Self {
+            infiniband: false,
+            switch,
+            subnet: switch,
+            mtu_bytes: 1024,
+            message_bytes_max: 1 << 30,
+            gids: None,
+            partition_keys: vec![0xffff],
+            needs_grh: false,
+            reliable_connected: true,
+            numa_node: None,
+        }
+    }
+
+    /// An InfiniBand port on `switch`. As on most real fabrics, all switches share the default prefix.
+    pub fn infiniband(switch: u8) -> Self {
+        Self { infiniband: true, subnet: 0, mtu_bytes: 4096, ..Self::roce(switch) }
+    }
+}
+
+/// One machine.
+#[derive(Clone, Debug)]
+pub struct HostSpec {
+    /// Its devices, named `sim0`, `sim1` and so on.
+    pub rails: Vec<RailSpec>,
+    /// The largest region that a device registers.
+    pub region_bytes_max: u64,
+    /// The locked-memory limit, against which regions and queues count.
+    pub memlock_bytes: Option<u64>,
+    /// The largest inline payload that a queue pair may ask for.
+    pub inline_bytes_max: u32,
+    /// Completes every request at once and moves nothing, to measure the cost of the code above.
+    pub does_nothing: bool,
+}
+
+impl Default for HostSpec {
+    fn default() -> Self {
+        Self {
+            rails: vec![RailSpec::roce(0)],
+            region_bytes_max: u64::MAX,
+            memlock_bytes: None,
+            inline_bytes_max: 828,
+            does_nothing: false,
+        }
+    }
+}
+
+/// Simulated hosts and the switches between them.
+#[derive(Clone)]
+pub struct SimulatedNetwork(Arc<Running>);
+
+/// Stops the thread that moves the bytes, once the network and all of its hosts are gone.
+struct Running(Arc<Shared>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
+impl SimulatedNetwork {
+    /// An empty network.
+    pub fn new(seed: u64) -> Self {
+        Self(Arc::new(Running(Shared::start(seed))))
+    }
+
+    fn world(&self) -> std::sync::MutexGuard<'_, World> {
+        self.0.0.lock()
+    }
+
+    /// Plugs in a machine.
+    pub fn host(&self, spec: HostSpec) -> SimulatedNic {
+        SimulatedNic { host: self.world().add_host(spec), network: self.clone() }
+    }
+
+    /// Makes `fault` strike after `requests` more work requests have been posted, by any host.
+    pub fn inject(&self, fault: Fault, requests: u64) {
+        let mut world = self.world();
+        let at = world.requests_posted + requests;
+        world.faults.push((at, fault));
+    }
+
+    /// How many injected faults have yet to strike.
+    pub fn faults_pending(&self) -> usize {
+        self.world().faults.len()
+    }
+
+    /// Every breach of the hardware's rules so far.
+    pub fn violations(&self) -> Vec<String> {
+        self.world().violations.clone()
+    }
+}
+
+/// One simulated machine's devices.
+#[derive(Clone)]
+pub struct SimulatedNic {
+    network: SimulatedNetwork,
+    host: usize,
+}
+
+impl SimulatedNic {
+    /// Pulls or restores the cable of a rail.
+    pub fn set_port_up(&self, rail: usize, up: bool) {
+        let mut world = self.network.world();
+        let port = world.hosts[self.host].ports[rail];
+        world.set_port_up(port, up);
+    }
+
+    /// Makes the first request of every queue pair fail, from now on or no longer.
+    pub fn fail_first_requests(&self, fail: bool) {
+        self.network.world().hosts[self.host].fails_first_requests = fail;
+    }
+
+    /// Makes every registration fail, from now on or no longer.
+    pub fn refuse_registrations(&self, refuse: bool) {
+        self.network.world().hosts[self.host].refuses_registrations = refuse;
+    }
+
+    /// Queue pairs created and not yet destroyed.
+    pub fn live_queue_pairs(&self) -> usize {
+        let world = self.network.world();
+        world.queue_pairs.values().filter(|queue_pair| world.ports[queue_pair.port].host == self.host).count()
+    }
+
+    /// Bytes pinned for regions and queues.
+    pub fn pinned_bytes(&self) -> u64 {
+        self.network.world().hosts[self.host].pinned_bytes
+    }
+
+    /// Bytes read or written by this host's requests on a rail.
+    pub fn bytes_moved(&self, rail: usize) -> u64 {
+        let world = self.network.world();
+        world.ports[world.hosts[self.host].ports[rail]].bytes_moved
+    }
+
+    /// The service level, traffic class and partition key of the last queue pair connected on a rail.
+    pub fn last_route(&self, rail: usize) -> Option<(u8, u8, u16)> {
+        let world = self.network.world();
+        world.ports[world.hosts[self.host].ports[rail]].last_route
+    }
+}
+
+impl std::fmt::Debug for SimulatedNic {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "simulated host {}", self.host)
+    }
+}
+
+impl Host for SimulatedNic {
+    fn calls(&self) -> &Calls {
+        &control::CALLS
+    }
+
+    fn device_list(&self) -> *mut *mut ibv_device {
+        let ports = self.network.world().hosts[self.host].ports.clone();
+        control::device_list(&self.network.0.0, &ports)
+    }
+
+    fn placement(&self, device: &str) -> Placement {
+        let world = self.network.world();
+        let rail = device.strip_prefix("sim").and_then(|rail| rail.parse::<usize>().ok());
+        let numa_node = rail.and_then(|rail| world.hosts[self.host].spec.rails[rail].numa_node);
+        Placement { numa_node, pci_path: Vec::new() }
+    }
+
+    fn memlock(&self) -> Memlock {
+        let host = &self.network.world().hosts[self.host];
+        Memlock { pinned_bytes: host.pinned_bytes, limit_bytes: host.spec.memlock_bytes }
+    }
+
+    fn has_network_interfaces(&self) -> bool {
+        false
+    }
+
+    fn prefix_bits(&self, address: IpAddr) -> Option<u8> {
+        Some(if address.is_ipv4() { 24 } else { 64 })
+    }
+}

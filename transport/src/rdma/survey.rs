@@ -1,0 +1,137 @@
+//! Opens the devices, and judges each port.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::RdmaSettings;
+use super::inventory::{DeviceReport, Inventory, LinkLayer, PortReport};
+use super::plan::gid::{GidEntry, choose_gid, choose_partition};
+use super::verbs::{Device, Host, QueuePair, Shape, System};
+
+pub(super) struct Survey {
+    pub(super) inventory: Inventory,
+    /// In order of device name and port number.
+    pub(super) usable_ports: Vec<(Arc<Device>, u8)>,
+}
+
+impl Survey {
+    pub(super) fn take(settings: &RdmaSettings) -> Self {
+        let unopened = |cause: &str| Self {
+            inventory: Inventory::of_unopened_devices(settings, cause),
+            usable_ports: Vec::new(),
+        };
+        let host = match host(settings) {
+            Ok(host) => host,
+            Err(cause) => return unopened(&cause),
+        };
+        let mut all_names = Vec::new();
+        let opened = Device::open_all(&host, |name| {
+            all_names.push(name.to_owned());
+            settings.devices.is_empty() || settings.devices.iter().any(|wanted| wanted == name)
+        });
+        if all_names.is_empty() {
+            return unopened(
+                "libibverbs finds none of them; install their provider (ibverbs-providers), \
+                 and in a container pass /dev/infiniband through",
+            );
+        }
+        let mut usable_ports = Vec::new();
+        let report = |(name, device)| report_device(&*host, name, device, settings, &mut usable_ports);
+        let devices: Vec<_> = opened.into_iter().map(report).collect();
+        let problem = match settings.devices.iter().find(|wanted| !all_names.contains(wanted)) {
+            Some(wanted) => {
+                Some(format!("there is no device {wanted:?}; this host has {}", all_names.join(", ")))
+            }
+            None => {
+                settings.check().err().or_else(|| usable_ports.is_empty().then(|| list_problems(&devices)))
+            }
+        };
+        let memlock_limit_bytes = host.memlock().limit_bytes;
+        Self {
+            inventory: Inventory { built_with_rdma: true, devices, memlock_limit_bytes, problem },
+            usable_ports,
+        }
+    }
+}
+
+fn host(settings: &RdmaSettings) -> Result<Arc<dyn Host>, String> {
+    #[cfg(feature = "simulated-nic")]
+    if let Some(nic) = &settings.simulated_nic {
+        return Ok(Arc::new(nic.clone()));
+    }
+    let _ = settings;
+    System::load()
+}
+
+fn report_device(
+    host: &dyn Host,
+    name: String,
+    device: Result<Arc<Device>, String>,
+    settings: &RdmaSettings,
+    usable_ports: &mut Vec<(Arc<Device>, u8)>,
+) -> DeviceReport {
+    let mut placement = host.placement(&name);
+    let mut report = DeviceReport {
+        name,
+        numa_node: placement.numa_node,
+        pci_address: placement.pci_path.pop(),
+        limits: device.as_ref().ok().map(|device| device.limits),
+        ports: Vec::new(),
+        problem: None,
+    };
+    let outcome = device.and_then(|device| {
+        report.ports = report_ports(&device, settings)?;
+        QueuePair::new(&device, Shape { send_slots: 1, receive_slots: 1, list_entries: 1, inline_bytes: 0 })?;
+        let usable = report.ports.iter().filter(|port| port.problem.is_none());
+        usable_ports.extend(usable.map(|port| (device.clone(), port.number)));
+        Ok(())
+    });
+    DeviceReport { problem: outcome.err(), ..report }
+}
+
+fn report_ports(device: &Device, settings: &RdmaSettings) -> Result<Vec<PortReport>, String> {
+    let numbers = match settings.port {
+        None => 1..=device.port_count,
+        Some(number) if (1..=device.port_count).contains(&number) => number..=number,
+        Some(number) => return Err(format!("it has no port {number}, only 1 to {}", device.port_count)),
+    };
+    let report = |number| {
+        let port =
+            device.query_port(number).map_err(|error| format!("port {number} does not answer: {error}"))?;
+        let choice = choose_entries(&port, settings, None);
+        Ok(PortReport {
+            chosen_gid: choice.as_ref().ok().map(|(gid, _)| *gid),
+            problem: choice.err(),
+            ..port
+        })
+    };
+    numbers.map(report).collect()
+}
+
+/// The GID and the partition index to use on a port, or why it cannot be used now.
+pub(super) fn choose_entries(
+    port: &PortReport,
+    settings: &RdmaSettings,
+    own_address: Option<IpAddr>,
+) -> Result<(GidEntry, u16), String> {
+    match (port.state.as_str(), port.link_layer) {
+        ("active", _) => {}
+        ("initializing" | "armed", LinkLayer::Infiniband) => {
+            return Err(format!("it is {}; start a subnet manager (opensm)", port.state));
+        }
+        (state, _) => return Err(format!("it is {state}; check the cable and `ip link`")),
+    }
+    let gid = choose_gid(&port.gids, settings.gid_index, own_address)?;
+    Ok((gid, choose_partition(&port.partition_keys, settings.partition)?))
+}
+
+fn list_problems(devices: &[DeviceReport]) -> String {
+    let mut problems = Vec::new();
+    for DeviceReport { name, ports, problem, .. } in devices {
+        problems.extend(problem.iter().map(|problem| format!("{name}: {problem}")));
+        let of_port =
+            |port: &PortReport| Some(format!("{name} port {}: {}", port.number, port.problem.as_ref()?));
+        problems.extend(ports.iter().filter_map(of_port));
+    }
+    format!("no port is usable: {}", problems.join("; "))
+}

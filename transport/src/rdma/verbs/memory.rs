@@ -1,0 +1,62 @@
+//! A registration of memory with one device.
+
+use std::sync::Arc;
+
+use rdma_sys::{ibv_access_flags, ibv_mr};
+
+use super::{Device, Handle, check};
+use crate::memory::Mapping;
+
+/// `IBV_ACCESS_RELAXED_ORDERING`. Kernels and devices that lack it ignore it.
+const RELAXED_ORDERING: u32 = 1 << 20;
+
+pub(crate) struct MemoryRegion {
+    pub(crate) local_key: u32,
+    pub(crate) remote_key: u32,
+    raw: Handle<ibv_mr>,
+    device: Arc<Device>,
+}
+
+impl MemoryRegion {
+    /// Pins the mapping, which the device then addresses by its virtual address. Drop this first.
+    pub(crate) fn register(
+        device: &Arc<Device>,
+        mapping: &Mapping,
+        access: ibv_access_flags,
+        relaxed_ordering: bool,
+    ) -> Result<Self, String> {
+        let (start, len, len_max) = (mapping.as_ptr().cast(), mapping.len(), device.limits.region_bytes_max);
+        if len as u64 > len_max {
+            return Err(format!(
+                "{} cannot register {len} bytes: its largest region is {len_max}",
+                device.name
+            ));
+        }
+        let (calls, domain) = (device.calls(), device.domain.get());
+        // SAFETY: the domain is live. A mapping is whole pages of our own, which it lends only as a pointer.
+        let raw = Handle::new(unsafe {
+            match calls.reg_mr_iova2.filter(|_| relaxed_ordering) {
+                Some(register) => register(domain, start, len, start as u64, access.0 | RELAXED_ORDERING),
+                None => (calls.reg_mr)(domain, start, len, access.0),
+            }
+        });
+        let raw = raw.map_err(|error| {
+            format!("{} {}", device.name, device.host.memlock().explain(len as u64, &error))
+        })?;
+        // SAFETY: the registration has just been made.
+        let ibv_mr { lkey, rkey, .. } = unsafe { *raw.get() };
+        Ok(Self { local_key: lkey, remote_key: rkey, raw, device: Arc::clone(device) })
+    }
+}
+
+impl Drop for MemoryRegion {
+    fn drop(&mut self) {
+        if self.device.is_inherited() {
+            return;
+        }
+        // SAFETY: the registration is live and not used again.
+        if let Err(error) = check(unsafe { (self.device.calls().dereg_mr)(self.raw.get()) }) {
+            tracing::warn!("{} keeps a region, whose pages stay pinned: {error}", self.device.name);
+        }
+    }
+}

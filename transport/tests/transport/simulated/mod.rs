@@ -1,0 +1,68 @@
+//! The RDMA back end on the simulated NIC.
+
+use std::ops::Deref;
+
+use farpull_transport::simulated::{HostSpec, RailSpec, SimulatedNetwork, SimulatedNic};
+use farpull_transport::{Config, Transport};
+
+use crate::conformance::Subject;
+use crate::support::config;
+
+/// Two hosts. When it is dropped, no rule of the hardware may have been broken.
+struct Cluster {
+    network: SimulatedNetwork,
+    subject: Subject,
+}
+
+fn host(rails: impl Into<Vec<RailSpec>>) -> HostSpec {
+    HostSpec { rails: rails.into(), ..HostSpec::default() }
+}
+
+fn config_on(nic: &SimulatedNic) -> Config {
+    let mut config = config(Transport::Rdma);
+    config.auto_shm = false;
+    config.rdma.simulated_nic = Some(nic.clone());
+    config
+}
+
+impl Cluster {
+    fn new(seed: u64, hosts: [HostSpec; 2]) -> Self {
+        let network = SimulatedNetwork::new(seed);
+        let nics = hosts.map(|spec| network.host(spec));
+        let subject = Subject { dialer: config_on(&nics[0]), acceptor: config_on(&nics[1]), slowness: 4 };
+        Self { network, subject }
+    }
+
+    fn alike(spec: HostSpec) -> Self {
+        Self::new(1, [spec.clone(), spec])
+    }
+}
+
+impl Deref for Cluster {
+    type Target = Subject;
+
+    fn deref(&self) -> &Subject {
+        &self.subject
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let violations = self.network.violations();
+        if std::thread::panicking() {
+            eprintln!("violations: {violations:?}");
+        } else {
+            assert_eq!(violations, [""; 0]);
+        }
+    }
+}
+
+suite!(roce, Cluster::alike(HostSpec::default()));
+suite!(infiniband_on_three_rails, Cluster::alike(host([0, 1, 2].map(RailSpec::infiniband))));
+suite!(
+    short_messages_and_nothing_inline,
+    Cluster::alike(HostSpec {
+        inline_bytes_max: 0,
+        ..host([RailSpec { message_bytes_max: 5000, ..RailSpec::roce(0) }])
+    })
+);
