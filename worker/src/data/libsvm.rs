@@ -41,7 +41,9 @@ pub(super) fn recognises(record: &[u8]) -> bool {
     let mut tokens = tokens(record);
     match (tokens.next(), tokens.next()) {
         (Some(first), None) => numeric(first) || pair(first),
-        (Some(_), Some(second)) => pair(second),
+        (Some(first), Some(second)) => {
+            (value::label(first).is_ok() || numeric(first) || pair(first)) && pair(second)
+        }
         (None, _) => false,
     }
 }

@@ -4,12 +4,9 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 
 use super::encode::Encoder;
-use super::order::{Rows, unexpected};
+use super::order::{Rows, unexpected, window_rows};
 use super::{DataError, Dataset, Result};
 use crate::Batch;
-
-/// Batches that are ready or being filled.
-const BATCHES_AHEAD: usize = 8;
 
 /// Which rows a worker reads, and in what order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,8 +49,10 @@ impl Loader {
                 plan.rank, plan.workers
             )));
         }
-        let ((filled, ready), (recycle, empty)) = (sync_channel(BATCHES_AHEAD), sync_channel(BATCHES_AHEAD));
-        for _ in 0..BATCHES_AHEAD {
+        // A quarter of a window keeps the worker busy while the next window is read.
+        let ahead = (window_rows(&dataset) as usize / 4 / plan.global_batch).clamp(2, 64);
+        let ((filled, ready), (recycle, empty)) = (sync_channel(ahead), sync_channel(ahead));
+        for _ in 0..ahead {
             recycle.send(Batch::default()).expect("the receiver is in scope");
         }
         let work = move || {

@@ -27,7 +27,7 @@ const WINDOW_BYTES: u64 = 32 << 20;
 const WINDOW_BYTES_MAX: usize = 48 << 20;
 
 /// Counted in cells, so that spelling changes nothing unless the rows are unusually long.
-fn window_rows(dataset: &Dataset) -> u64 {
+pub(super) fn window_rows(dataset: &Dataset) -> u64 {
     let (rows, shape) = (dataset.rows(), dataset.schema.shape());
     let bytes: u64 = dataset.blocks.iter().map(|block| block.end - block.start).sum();
     let mut window_rows = WINDOW_CELLS / (shape.fields + shape.numeric + 4) as u64;

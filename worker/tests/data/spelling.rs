@@ -44,6 +44,7 @@ fn other_spellings_give_the_same_batch() {
         CLEAN.trim_end().to_owned(),
         format!("{CLEAN}\x1a"),
         format!("Clicks, by user\nlabel,,,\n\n# a \"note\n{CLEAN}"),
+        format!("Exported 12:30\n{CLEAN}"),
         format!("# {CLEAN}"),
         CLEAN.replace("label,user", "Click,USER"),
         CLEAN.replace(",7,", ",7.0,").replace(",12,", ",12.00,"),
