@@ -147,7 +147,9 @@ impl Layer {
             for row in 0..rows {
                 let (values, gradients) = (outputs.row(row), gradients.row_mut(row));
                 each_vector!(vectors, outputs.columns(), |at| {
-                    let gradient = at.load(values).if_positive(at.load(gradients), at.splat(0.0));
+                    // Selecting the gradient itself compiles to a masked store, which AMD runs slowly.
+                    let passed = at.load(values).if_positive(at.splat(1.0), at.splat(0.0));
+                    let gradient = at.load(gradients) * passed;
                     at.store(gradients, gradient);
                     at.add_to(bias_gradient, gradient);
                 });
