@@ -99,16 +99,24 @@ macro_rules! dispatch {
         }
     };
     (@on $simd:ident, $pair:expr, $vectors:ident, $body:expr) => {
-        $simd.vectorize(
+        $simd.vectorize($crate::cpu::simd::once(
             #[inline(always)]
             move || {
                 let $vectors = $pair;
                 $body
             },
-        )
+        ))
     };
 }
 pub(super) use dispatch;
+
+/// Makes a closure `FnOnce` only. Any other kind is called through a shim that ignores `#[inline(always)]`, so
+/// that a large kernel lands outside the function that has the instructions, and calls each one.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline(always)]
+pub(super) fn once<R, F: FnOnce() -> R>(closure: F) -> F {
+    closure
+}
 
 /// Covers `0..$len` with wide vectors, then narrow ones, then scalars, binding `$at` to each [`At`].
 macro_rules! each_vector {
