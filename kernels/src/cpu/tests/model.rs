@@ -81,3 +81,24 @@ fn logistic_loss_is_right_from_zero_to_saturation() {
     }
     assert!(logistic_loss(&mut [f32::NAN], &[1.0]).is_nan());
 }
+
+#[test]
+fn a_training_step_allocates_nothing() {
+    let (offsets, entries) = (&[0, 1, 2, 2, 5], &[0, 1, 2, 0, 2]);
+    let examples = Examples { fields: 2, numeric: 0, offsets, entries, weights: &[], numbers: &[] };
+    let (mut embeddings, mut mlp) = (Embeddings::new(2, 64, 0.1), Mlp::new(2, 128, &[100]));
+    let (rows, dense) = (random(1, 3 * 65), random(2, 100 * 130));
+    let (mut row_gradients, mut dense_gradients) = (rows.clone(), dense.clone());
+    let allocations = allocation_counter::measure(|| {
+        let (parameters, logits) = (Parameters { ids: &rows[..], numeric: &[] }, &mut [0.0; 2]);
+        mlp.load(&dense);
+        embeddings.forward(&examples, parameters, Some(&mut mlp), logits);
+        mlp.forward(logits);
+        logistic_loss(logits, &[0.0, 1.0]);
+        mlp.backward(logits);
+        let gradients = Parameters { ids: &mut row_gradients[..], numeric: &mut [] };
+        embeddings.backward(&examples, parameters, Some(&mut mlp), logits, gradients);
+        mlp.store_gradients(&mut dense_gradients);
+    });
+    assert_eq!(allocations.count_total, 0);
+}
