@@ -1,0 +1,285 @@
+//! One request to every owner: cut into pieces, with as many in flight as the inboxes hold.
+
+use farpull_kernels::cpu;
+use farpull_transport::{Batch, RemoteKey};
+
+use super::link::{Asked, Cursor, Link, Progress, Stretch};
+use super::route::Route;
+use super::{Declared, Pull, Push};
+use crate::Error;
+use crate::index::Index;
+use crate::wire::piece::{
+    ENDS_PUSH, Malformed, PUSHES, REPLY_OVERHEAD_BYTES, Reader, ReplyHeader, RequestHeader, SectionHeader,
+    SlabKey, Verb, Writer, fitting, padded,
+};
+use crate::wire::{PIECE_BYTES, PIECES_IN_FLIGHT, Slot};
+
+const FLOAT_BYTES: usize = size_of::<f32>();
+
+pub(super) struct Exchange<'a, 'b> {
+    /// What every piece of the push says; its flags are empty outside a step.
+    pub(super) header: RequestHeader,
+    pub(super) sends: &'a [Push<'a>],
+    pub(super) send_routes: &'a [Route],
+    pub(super) pulls: &'a mut [Pull<'b>],
+    pub(super) pull_routes: &'a [Route],
+    pub(super) tables: &'a mut [Declared],
+    pub(super) remembered_rows: usize,
+}
+
+impl Cursor {
+    /// Skips finished routes. Returns how many entries are left in the first that is not.
+    #[inline]
+    fn remaining(&mut self, routes: &[Route], len: impl Fn(&Route) -> usize) -> Option<usize> {
+        loop {
+            match len(routes.get(self.route)?) - self.entry {
+                0 => *self = Self { route: self.route + 1, entry: 0 },
+                remaining => return Some(remaining),
+            }
+        }
+    }
+
+    #[inline]
+    fn take(&mut self, len: usize) -> Option<Stretch> {
+        self.entry += len;
+        (len > 0).then_some(Stretch { route: self.route, start: self.entry - len, len })
+    }
+}
+
+impl Exchange<'_, '_> {
+    fn is_step(&self) -> bool {
+        self.header.flags & PUSHES != 0
+    }
+
+    pub(super) fn begin(&self, link: &mut Link) {
+        link.progress =
+            Progress { owes_end: self.is_step(), may_read: !self.is_step(), ..Default::default() };
+    }
+
+    fn has_unasked(&self, owner: usize, link: &mut Link) -> bool {
+        let (progress, ids) = (&mut link.progress, |route: &Route| route.legs[owner].ids.len());
+        progress.owes_end
+            || progress.sends.remaining(self.send_routes, ids).is_some()
+            || progress.gathers.remaining(self.pull_routes, ids).is_some()
+    }
+
+    fn has_unread(&self, owner: usize, link: &mut Link) -> bool {
+        link.progress.reads.remaining(self.pull_routes, |route| route.legs[owner].direct.len()).is_some()
+    }
+
+    pub(super) fn is_done(&self, owner: usize, link: &mut Link) -> bool {
+        link.asked.is_empty()
+            && link.reads.is_empty()
+            && !self.has_unasked(owner, link)
+            && !self.has_unread(owner, link)
+    }
+
+    /// Does a little of the work with one owner, without waiting. Returns whether there was any.
+    pub(super) fn advance(&mut self, owner: usize, link: &mut Link) -> Result<bool, Error> {
+        // Keeping the owner busy comes before reading what it has sent.
+        if link.asked.len() < PIECES_IN_FLIGHT
+            && self.has_unasked(owner, link)
+            && let Some(batch) = link.mailbox.idle.pop()
+        {
+            return self.ask(owner, link, batch).map(|()| true).map_err(|cause| link.failed(cause));
+        }
+        let mut worked = false;
+        if link.progress.may_read
+            && self.has_unread(owner, link)
+            && let Some(batch) = link.mailbox.idle.pop()
+        {
+            self.read(owner, link, batch).map_err(|cause| link.failed(cause))?;
+            worked = true;
+        }
+        link.mailbox.connection.poll().map_err(|cause| link.failed(cause))?;
+        while let Some(batch) = link.mailbox.connection.take_completed() {
+            self.take_read(owner, link, &batch);
+            link.mailbox.idle.push(batch);
+            worked = true;
+        }
+        if link.mailbox.has_piece() {
+            let broken =
+                |Malformed(cause), link: &Link| Error::Protocol { peer: link.name(), cause: cause.into() };
+            self.take_reply(owner, link).map_err(|malformed| broken(malformed, link))?;
+            worked = true;
+        }
+        Ok(worked)
+    }
+
+    fn ask(&self, owner: usize, link: &mut Link, mut batch: Batch) -> Result<(), farpull_transport::Error> {
+        batch.clear();
+        batch.set_tag(0);
+        let mut writer = Writer::new(batch.buffer_mut());
+        let header: &mut RequestHeader = writer.value();
+        let flags = if link.progress.owes_end { self.header.flags } else { 0 };
+        *header = RequestHeader { sequence: link.mailbox.sent, flags, ..self.header };
+        let mut asked = Asked { pulls: 0, ends_push: false };
+        if self.write_sends(owner, link, &mut writer, header) {
+            asked.ends_push = std::mem::take(&mut link.progress.owes_end);
+            header.flags |= if asked.ends_push { ENDS_PUSH } else { 0 };
+            asked.pulls = self.write_pulls(owner, link, &mut writer);
+            header.sections += asked.pulls as u32;
+        }
+        link.asked.push_back(asked);
+        let (len, mut destination) = (writer.len(), link.mailbox.destination());
+        destination.append(&mut batch, len, Some(0..len))?;
+        link.mailbox.send(batch, destination)
+    }
+
+    /// Returns whether that was the last of them.
+    fn write_sends(
+        &self,
+        owner: usize,
+        link: &mut Link,
+        writer: &mut Writer,
+        header: &mut RequestHeader,
+    ) -> bool {
+        let cursor = &mut link.progress.sends;
+        while let Some(remaining) = cursor.remaining(self.send_routes, |route| route.legs[owner].ids.len()) {
+            let (route, values) = (&self.send_routes[cursor.route], self.sends[cursor.route].values);
+            let room = fitting(writer.room(), 3, size_of::<u64>() + route.dim * FLOAT_BYTES);
+            let Some(stretch) = cursor.take(remaining.min(room)) else { return false };
+            let verb = if self.is_step() { Verb::Push } else { Verb::Assign };
+            write_ids(writer, verb, link.table_numbers[route.table], &route.legs[owner].ids[stretch.range()]);
+            header.sections += 1;
+            let rows = writer.slice(stretch.len * route.dim).chunks_exact_mut(route.dim);
+            for (row, &position) in rows.zip(&route.legs[owner].positions[stretch.range()]) {
+                let from = &values[route.floats(position, values.len())];
+                let (row, padding) = row.split_at_mut(from.len());
+                cpu::copy_row(row, from);
+                if !padding.is_empty() {
+                    padding.fill(0.0);
+                }
+                for repeat in route.repeats_of(position) {
+                    let from = &values[route.floats(repeat, values.len())];
+                    if verb == Verb::Push { cpu::add(row, from) } else { row.copy_from_slice(from) }
+                }
+            }
+        }
+        true
+    }
+
+    /// Returns how many sections it wrote.
+    fn write_pulls(&self, owner: usize, link: &mut Link, writer: &mut Writer) -> usize {
+        let (cursor, earlier) = (&mut link.progress.gathers, link.pulls.len());
+        let mut reply_room = PIECE_BYTES - REPLY_OVERHEAD_BYTES;
+        while let Some(remaining) = cursor.remaining(self.pull_routes, |route| route.legs[owner].ids.len()) {
+            let route = &self.pull_routes[cursor.route];
+            let room = fitting(reply_room, 2, size_of::<u32>() + route.dim * FLOAT_BYTES);
+            let Some(stretch) =
+                cursor.take(remaining.min(room).min(fitting(writer.room(), 2, size_of::<u64>())))
+            else {
+                break;
+            };
+            write_ids(
+                writer,
+                Verb::Pull,
+                link.table_numbers[route.table],
+                &route.legs[owner].ids[stretch.range()],
+            );
+            reply_room -=
+                padded(stretch.len * size_of::<u32>()) + padded(stretch.len * route.dim * FLOAT_BYTES);
+            link.pulls.push_back(stretch);
+        }
+        link.pulls.len() - earlier
+    }
+
+    fn take_reply(&mut self, owner: usize, link: &mut Link) -> Result<(), Malformed> {
+        let asked = link.asked.pop_front().ok_or(Malformed("it answered a piece that was never sent"))?;
+        let mut reader = Reader(link.mailbox.piece());
+        let header: ReplyHeader = reader.value()?;
+        if header.sequence != link.mailbox.finished {
+            return Err(Malformed("a reply is out of sequence"));
+        }
+        let keys = reader.slice::<SlabKey>(header.keys as usize)?.to_vec();
+        if asked.ends_push {
+            (link.progress.published, link.progress.may_read) = (header, true);
+        }
+        for stretch in link.pulls.drain(..asked.pulls) {
+            let route = &self.pull_routes[stretch.route];
+            let (leg, slots) = (&route.legs[owner], reader.slice::<u32>(stretch.len)?);
+            let positions = leg.positions[stretch.range()].iter().copied();
+            deliver(
+                route,
+                positions,
+                reader.slice(stretch.len * route.dim)?,
+                self.pulls[stretch.route].values,
+            );
+            if let Some(remembered) = &mut self.tables[route.table].remembered {
+                let table = link.table_numbers[route.table];
+                let known = link.slabs.get(&table).map_or(0, Vec::len);
+                let slabs = known + keys.iter().filter(|key| key.table == table).count();
+                remember(remembered, self.remembered_rows, &leg.ids[stretch.range()], slots, slabs);
+            }
+        }
+        link.mailbox.finish_piece();
+        for SlabKey { table, key } in keys {
+            let key = RemoteKey::from_bytes(&key).map_err(|_| Malformed("a key is malformed"))?;
+            link.slabs.entry(table).or_default().push(link.mailbox.connection.open(&key));
+        }
+        Ok(())
+    }
+
+    fn read(&self, owner: usize, link: &mut Link, mut batch: Batch) -> Result<(), farpull_transport::Error> {
+        batch.clear();
+        let (cursor, earlier, mut used) = (&mut link.progress.reads, link.reads.len(), 0);
+        while let Some(remaining) = cursor.remaining(self.pull_routes, |route| route.legs[owner].direct.len())
+        {
+            let route = &self.pull_routes[cursor.route];
+            let (slabs, row_bytes) = (&link.slabs[&link.table_numbers[route.table]], route.dim * FLOAT_BYTES);
+            let Some(stretch) = cursor.take(remaining.min((PIECE_BYTES - used) / row_bytes)) else { break };
+            for (slot, _) in &route.legs[owner].direct[stretch.range()] {
+                batch.read(
+                    slabs[slot.slab()],
+                    (slot.row() * row_bytes) as u64,
+                    Some(used..used + row_bytes),
+                )?;
+                used += row_bytes;
+            }
+            link.reads.push_back(stretch);
+        }
+        batch.set_tag((link.reads.len() - earlier) as u64);
+        link.mailbox.connection.post(batch)
+    }
+
+    fn take_read(&mut self, owner: usize, link: &mut Link, batch: &Batch) {
+        let mut rows: &[f32] = bytemuck::cast_slice(batch.buffer());
+        for stretch in link.reads.drain(..batch.tag() as usize) {
+            let route = &self.pull_routes[stretch.route];
+            let positions = route.legs[owner].direct[stretch.range()].iter().map(|&(_, position)| position);
+            deliver(route, positions, rows, self.pulls[stretch.route].values);
+            rows = &rows[stretch.len * route.dim..];
+        }
+    }
+}
+
+fn write_ids(writer: &mut Writer, verb: Verb, table: u32, ids: &[u64]) {
+    *writer.value() = SectionHeader { verb: verb as u32, table, count: ids.len() as u32 };
+    writer.slice(ids.len()).copy_from_slice(ids);
+}
+
+/// Copies each row to every place where the caller named its id.
+fn deliver(route: &Route, positions: impl Iterator<Item = u32>, rows: &[f32], values: &mut [f32]) {
+    for (position, row) in positions.zip(rows.chunks_exact(route.dim)) {
+        let floats = route.floats(position, values.len());
+        cpu::copy_row(&mut values[floats.clone()], &row[..floats.len()]);
+        for repeat in route.repeats_of(position) {
+            cpu::copy_row(&mut values[repeat as usize * route.dim..][..route.dim], row);
+        }
+    }
+}
+
+/// Notes where rows lie, as far as their slabs' keys have come. Forgetting is always safe.
+fn remember(remembered: &mut Index, rows_max: usize, ids: &[u64], slots: &[u32], slabs: usize) {
+    if remembered.len() + ids.len() > rows_max.max(ids.len()) {
+        remembered.clear();
+    }
+    for (&id, &slot) in ids.iter().zip(slots) {
+        if Slot(slot).slab() < slabs.min(Slot::SLABS_MAX)
+            && remembered.get(id).is_none()
+            && remembered.insert(id, slot).is_err()
+        {
+            return;
+        }
+    }
+}

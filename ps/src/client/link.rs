@@ -1,0 +1,133 @@
+//! A worker's connection to one owner, and its rare calls.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::time::Duration;
+
+use farpull_transport::{Connection, Endpoint, Remote};
+use serde::de::DeserializeOwned;
+
+use super::ClientConfig;
+use crate::Error;
+use crate::wire::Mailbox;
+use crate::wire::call::{self, Call, Hello, Job, Welcome};
+use crate::wire::piece::ReplyHeader;
+
+/// Some entries of one leg of one route.
+#[derive(Clone, Copy)]
+pub(super) struct Stretch {
+    pub(super) route: usize,
+    pub(super) start: usize,
+    pub(super) len: usize,
+}
+
+impl Stretch {
+    #[inline]
+    pub(super) fn range(self) -> Range<usize> {
+        self.start..self.start + self.len
+    }
+}
+
+/// How far the work on a list of routes has got.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cursor {
+    pub(super) route: usize,
+    pub(super) entry: usize,
+}
+
+/// A piece whose reply has not been read.
+pub(super) struct Asked {
+    /// How many stretches of the link's `pulls` it holds.
+    pub(super) pulls: usize,
+    pub(super) ends_push: bool,
+}
+
+/// Where the current exchange stands with one owner.
+#[derive(Default)]
+pub(super) struct Progress {
+    pub(super) sends: Cursor,
+    pub(super) gathers: Cursor,
+    pub(super) reads: Cursor,
+    /// Whether the piece that ends the push is still to be sent.
+    pub(super) owes_end: bool,
+    /// Whether rows may be read: no step is open.
+    pub(super) may_read: bool,
+    pub(super) published: ReplyHeader,
+}
+
+pub(super) struct Link {
+    pub(super) shard: usize,
+    pub(super) mailbox: Mailbox,
+    /// The owner's number for each of our tables.
+    pub(super) table_numbers: Vec<u32>,
+    /// The slabs of each table, by the owner's number.
+    pub(super) slabs: BTreeMap<u32, Vec<Remote>>,
+    pub(super) progress: Progress,
+    pub(super) asked: VecDeque<Asked>,
+    pub(super) pulls: VecDeque<Stretch>,
+    /// Direct reads in flight. A batch's tag is how many stretches it holds.
+    pub(super) reads: VecDeque<Stretch>,
+}
+
+impl Link {
+    /// Connects to one thread of a shard. Also returns how many threads the shard has.
+    pub(super) fn connect(
+        endpoint: &Endpoint,
+        address: &str,
+        job: Job,
+        thread: usize,
+        config: &ClientConfig,
+    ) -> Result<(Self, usize), Error> {
+        let shard = job.shard;
+        let (inbox, batches) = (Mailbox::inbox(endpoint)?, Mailbox::batches(endpoint)?);
+        let mut connection = endpoint.connect(address).map_err(|cause| Error::Shard { shard, cause })?;
+        let hello =
+            Hello { job, rank: config.rank, thread, step_timeout: config.step_timeout, inbox: inbox.key() };
+        let welcome: Welcome = ask(&mut connection, shard, &hello, config.step_timeout)?;
+        let link = Self {
+            shard,
+            mailbox: Mailbox::new(connection, inbox, batches, &welcome.inbox),
+            table_numbers: Vec::new(),
+            slabs: BTreeMap::new(),
+            progress: Progress::default(),
+            asked: VecDeque::new(),
+            pulls: VecDeque::new(),
+            reads: VecDeque::new(),
+        };
+        Ok((link, welcome.threads))
+    }
+
+    pub(super) fn call<T: DeserializeOwned>(&mut self, call: &Call, timeout: Duration) -> Result<T, Error> {
+        ask::<Result<T, String>>(&mut self.mailbox.connection, self.shard, call, timeout)?
+            .map_err(Error::Invalid)
+    }
+
+    pub(super) fn name(&self) -> String {
+        name(self.shard, &self.mailbox.connection)
+    }
+
+    pub(super) fn failed(&self, cause: farpull_transport::Error) -> Error {
+        Error::Shard { shard: self.shard, cause }
+    }
+}
+
+impl AsMut<Connection> for Link {
+    fn as_mut(&mut self) -> &mut Connection {
+        &mut self.mailbox.connection
+    }
+}
+
+fn name(shard: usize, connection: &Connection) -> String {
+    format!("shard {shard} at {}", connection.peer())
+}
+
+fn ask<T: DeserializeOwned>(
+    connection: &mut Connection,
+    shard: usize,
+    question: &impl serde::Serialize,
+    timeout: Duration,
+) -> Result<T, Error> {
+    let answer = call::send(connection, question).and_then(|()| connection.wait_message(timeout));
+    let answer = answer.map_err(|cause| Error::Shard { shard, cause })?;
+    call::decode(&answer).map_err(|cause| Error::Protocol { peer: name(shard, connection), cause })
+}

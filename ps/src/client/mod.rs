@@ -1,0 +1,245 @@
+//! A worker's view of all the shards.
+
+mod exchange;
+mod link;
+mod route;
+mod transfer;
+mod types;
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use farpull_kernels::Optimizer;
+use farpull_transport::{Endpoint, Transport, Waiter};
+
+use self::link::Link;
+use self::route::{Route, Scratch};
+pub use self::types::{ClientConfig, Published, Pull, PullPath, Push, Share, Stats, Summary, Table};
+use crate::index::Index;
+use crate::placement::{PARTITIONS, Placement};
+use crate::wire::call::{Bookmark, Call, Census, Declaration, Job, Page};
+use crate::{Error, TableSpec};
+
+pub(crate) const WORKERS_MAX: usize = 16_384;
+const DENSE_LEN_MAX: usize = 1 << 38;
+/// From this width a READ per row costs less than the shard's work on it.
+const DIRECT_FROM_BYTES: usize = 1024;
+
+struct Declared {
+    declaration: Declaration,
+    /// Where rows lie, if the table is pulled directly.
+    remembered: Option<Index>,
+}
+
+/// One worker's connections to every shard. Dropping it leaves the job.
+pub struct Client {
+    id: u32,
+    config: ClientConfig,
+    /// One for each owner. Empty after a failure.
+    links: Vec<Link>,
+    failure: Option<Error>,
+    placement: Placement,
+    tables: Vec<Declared>,
+    waiter: Waiter,
+    send_routes: Vec<Route>,
+    pull_routes: Vec<Route>,
+    scratch: Scratch,
+    stats: Stats,
+}
+
+impl Client {
+    /// Joins a job. Every worker must list the shards in the same order.
+    pub fn connect(
+        endpoint: &Endpoint,
+        shards: &[impl AsRef<str>],
+        config: ClientConfig,
+    ) -> Result<Self, Error> {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        let ClientConfig { rank, workers, .. } = config;
+        if rank >= workers || workers > WORKERS_MAX {
+            let cause = format!(
+                "there is no worker {rank} of {workers}: ranks start at 0, and the limit is {WORKERS_MAX}"
+            );
+            return Err(Error::Invalid(cause));
+        }
+        let mut links = Vec::new();
+        for (shard, address) in shards.iter().enumerate() {
+            let job = Job { workers, shard, shards: shards.len() };
+            let (first, threads) = Link::connect(endpoint, address.as_ref(), job, 0, &config)?;
+            links.push(first);
+            for thread in 1..threads {
+                links.push(Link::connect(endpoint, address.as_ref(), job, thread, &config)?.0);
+            }
+        }
+        if !(1..=PARTITIONS).contains(&links.len()) {
+            return Err(Error::Invalid(format!(
+                "a job has 1 to {PARTITIONS} shard threads, not {}",
+                links.len()
+            )));
+        }
+        Ok(Self {
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            config,
+            placement: Placement::new(links.len()),
+            links,
+            failure: None,
+            tables: Vec::new(),
+            waiter: Waiter::new(endpoint)?,
+            send_routes: Vec::new(),
+            pull_routes: Vec::new(),
+            scratch: Scratch::default(),
+            stats: Stats::default(),
+        })
+    }
+
+    /// Makes a sparse table, or finds the one that was declared under that name.
+    pub fn table(&mut self, spec: &TableSpec) -> Result<Table, Error> {
+        self.declare(Declaration { spec: spec.clone(), dense: None })
+    }
+
+    /// Makes a dense tensor of `len` zeros, balanced over the shards by bytes. Every worker must declare its
+    /// dense tensors in the same order. A row-wise optimizer sees blocks of 1,024 elements as rows.
+    pub fn dense(&mut self, name: &str, len: usize, optimizer: Optimizer) -> Result<Table, Error> {
+        if len > DENSE_LEN_MAX {
+            return Err(Error::Invalid(format!("tensor {name:?} of {len} floats is over the limit of 2^38")));
+        }
+        let earlier = self.find(name).and_then(|number| self.tables[number].declaration.dense);
+        let layout =
+            earlier.filter(|layout| layout.len == len).unwrap_or_else(|| self.placement.plan_dense(len));
+        self.declare(Declaration { spec: TableSpec::new(name, layout.dim(), optimizer), dense: Some(layout) })
+    }
+
+    /// Counts and hashes the rows of every table that this client has declared.
+    pub fn summary(&mut self) -> Result<Summary, Error> {
+        let mut summary = Summary { rows: Vec::new(), digest: 0 };
+        for number in 0..self.tables.len() {
+            let mut rows = 0;
+            for owner in 0..self.owners()? {
+                let census: Census =
+                    self.call(owner, &Call::Census { table: self.links[owner].table_numbers[number] })?;
+                rows += census.rows;
+                summary.digest = summary.digest.wrapping_add(census.digest);
+            }
+            let Declaration { spec, dense } = &self.tables[number].declaration;
+            summary.rows.extend(dense.is_none().then(|| (spec.name.clone(), rows)));
+        }
+        Ok(summary)
+    }
+
+    /// Shows `visit` the ids and rows of a sparse table, some at a time, in no particular order.
+    /// No step can be applied meanwhile, since it would need this worker's push.
+    pub fn scan<E: From<Error>>(
+        &mut self,
+        table: Table,
+        mut visit: impl FnMut(&[u64], &[f32]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let dim = self.resolve(table, false)?.spec.dim;
+        for owner in 0..self.owners()? {
+            let mut next = Some(Bookmark::default());
+            while let Some(from) = next {
+                let table = self.links[owner].table_numbers[table.number as usize];
+                let page: Page = self.call(owner, &Call::Scan { table, from })?;
+                let (ids, rows) =
+                    (bytemuck::pod_collect_to_vec(&page.ids), bytemuck::pod_collect_to_vec(&page.rows));
+                if rows.len() != ids.len() * dim {
+                    return Err(Error::Protocol {
+                        peer: self.links[owner].name(),
+                        cause: "a page is ragged".into(),
+                    }
+                    .into());
+                }
+                visit(&ids, &rows)?;
+                next = page.next;
+            }
+        }
+        Ok(())
+    }
+
+    /// What this client has done so far.
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    /// The back ends in use now, each once.
+    pub fn transports(&self) -> Vec<Transport> {
+        let is_used = |transport: &Transport| {
+            self.links.iter().any(|link| link.mailbox.connection.transport() == *transport)
+        };
+        [Transport::Rdma, Transport::Shm, Transport::Tcp].into_iter().filter(is_used).collect()
+    }
+
+    /// Leaves the job and ends it: shards and other workers get `reason` as their error.
+    pub fn abort(mut self, reason: &str) {
+        self.hang_up(reason);
+    }
+
+    fn hang_up(&mut self, reason: &str) {
+        self.links.drain(..).for_each(|link| link.mailbox.connection.abort(reason));
+    }
+
+    /// How many owners there are, unless the job has failed.
+    fn owners(&self) -> Result<usize, Error> {
+        self.failure.clone().map_or(Ok(self.links.len()), Err)
+    }
+
+    /// Ends the job on an error after which this worker and the shards may disagree.
+    fn fail(&mut self, error: Error) -> Error {
+        if !matches!(error, Error::Invalid(_)) {
+            self.hang_up(&error.to_string());
+            self.failure = Some(error.clone());
+        }
+        error
+    }
+
+    fn call<T: serde::de::DeserializeOwned>(&mut self, owner: usize, call: &Call) -> Result<T, Error> {
+        self.links[owner].call(call, self.config.step_timeout).map_err(|error| self.fail(error))
+    }
+
+    fn find(&self, name: &str) -> Option<usize> {
+        self.tables.iter().position(|table| table.declaration.spec.name == name)
+    }
+
+    fn resolve(&self, table: Table, as_dense: bool) -> Result<&Declaration, Error> {
+        if table.client != self.id {
+            return Err(Error::Invalid("that table was declared on another client".into()));
+        }
+        let declaration = &self.tables[table.number as usize].declaration;
+        match (declaration.dense.is_some(), as_dense) {
+            (true, false) => {
+                Err(Error::Invalid(format!("{:?} is a dense tensor, and has no ids", declaration.spec.name)))
+            }
+            (false, true) => {
+                Err(Error::Invalid(format!("{:?} is a sparse table, and needs ids", declaration.spec.name)))
+            }
+            _ => Ok(declaration),
+        }
+    }
+
+    fn declare(&mut self, declaration: Declaration) -> Result<Table, Error> {
+        declaration.spec.validate()?;
+        if let Some(number) = self.find(&declaration.spec.name) {
+            declaration.check_same(&self.tables[number].declaration).map_err(Error::Invalid)?;
+            return Ok(Table { client: self.id, number: number as u32 });
+        }
+        let is_direct = match self.config.pull {
+            PullPath::Auto if self.transports().contains(&Transport::Tcp) => false,
+            PullPath::Auto => declaration.spec.dim * size_of::<f32>() >= DIRECT_FROM_BYTES,
+            path => path == PullPath::Direct,
+        };
+        let remembered = is_direct.then(Index::new).transpose()?;
+        let call = Call::Declare(declaration.clone());
+        let numbers: Vec<u32> =
+            (0..self.owners()?).map(|owner| self.call(owner, &call)).collect::<Result<_, _>>()?;
+        self.links.iter_mut().zip(numbers).for_each(|(link, number)| link.table_numbers.push(number));
+        if let Some(layout) = declaration.dense {
+            self.placement.add_dense(layout);
+        }
+        self.tables.push(Declared { declaration, remembered });
+        Ok(Table { client: self.id, number: self.tables.len() as u32 - 1 })
+    }
+}
+
+impl std::fmt::Debug for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Client(worker {} of {})", self.config.rank, self.config.workers)
+    }
+}

@@ -1,0 +1,124 @@
+//! Sorts the ids of one pull or push by owner, each id once.
+
+use crate::index::{ABSENT, Index, SmallIndex};
+use crate::placement::{DenseLayout, Placement};
+use crate::wire::Slot;
+
+/// Ends a chain of repeats.
+const NO_REPEAT: u32 = u32::MAX;
+
+/// One owner's share of a route.
+#[derive(Default)]
+pub(super) struct Leg {
+    pub(super) ids: Vec<u64>,
+    /// Where each id first stands in the caller's list.
+    pub(super) positions: Vec<u32>,
+    /// Rows to read directly, taken out of the lists above, with their positions.
+    pub(super) direct: Vec<(Slot, u32)>,
+}
+
+/// Kept from call to call, so that its lists are not allocated again.
+#[derive(Default)]
+pub(super) struct Route {
+    pub(super) table: usize,
+    pub(super) dim: usize,
+    pub(super) legs: Vec<Leg>,
+    /// For each position, the next one with the same id. Empty if no id repeats.
+    next_repeat: Vec<u32>,
+    pub(super) repeats: usize,
+}
+
+/// Working memory for routing.
+#[derive(Default)]
+pub(super) struct Scratch {
+    seen: SmallIndex,
+    last_position: Vec<u32>,
+    slots: Vec<u32>,
+}
+
+impl Route {
+    pub(super) fn reset(&mut self, table: usize, dim: usize, owners: usize) {
+        (self.table, self.dim, self.repeats) = (table, dim, 0);
+        self.next_repeat.clear();
+        self.legs.resize_with(owners, Leg::default);
+        for leg in &mut self.legs {
+            leg.ids.clear();
+            leg.positions.clear();
+            leg.direct.clear();
+        }
+    }
+
+    #[inline]
+    fn add(&mut self, owner: usize, id: u64, position: usize) {
+        let leg = &mut self.legs[owner];
+        leg.ids.push(id);
+        leg.positions.push(position as u32);
+    }
+
+    pub(super) fn add_blocks(&mut self, layout: DenseLayout, placement: &Placement) {
+        (0..layout.blocks())
+            .for_each(|block| self.add(placement.owner(Some(layout), block as u64), block as u64, block));
+    }
+
+    pub(super) fn add_distinct(&mut self, ids: &[u64], placement: &Placement) {
+        if let [only] = &mut self.legs[..] {
+            only.ids.extend_from_slice(ids);
+            return only.positions.extend(0..ids.len() as u32);
+        }
+        ids.iter().enumerate().for_each(|(position, &id)| self.add(placement.owner(None, id), id, position));
+    }
+
+    pub(super) fn add_any(&mut self, ids: &[u64], placement: &Placement, scratch: &mut Scratch) {
+        scratch.seen.clear();
+        scratch.seen.reserve(ids.len());
+        scratch.last_position.clear();
+        for (position, &id) in ids.iter().enumerate() {
+            match scratch.seen.number(id) {
+                (_, true) => {
+                    scratch.last_position.push(position as u32);
+                    self.add(placement.owner(None, id), id, position);
+                }
+                (number, false) => {
+                    self.next_repeat.resize(ids.len(), NO_REPEAT);
+                    let last = std::mem::replace(&mut scratch.last_position[number], position as u32);
+                    self.next_repeat[last as usize] = position as u32;
+                    self.repeats += 1;
+                }
+            }
+        }
+    }
+
+    /// Moves the ids that `remembered` knows to their owner's direct list.
+    pub(super) fn split_direct(&mut self, owner: usize, remembered: &Index, scratch: &mut Scratch) {
+        let leg = &mut self.legs[owner];
+        scratch.slots.resize(leg.ids.len(), ABSENT);
+        remembered.find(&leg.ids, &mut scratch.slots);
+        let mut kept = 0;
+        for (index, &slot) in scratch.slots.iter().enumerate() {
+            if slot == ABSENT {
+                (leg.ids[kept], leg.positions[kept]) = (leg.ids[index], leg.positions[index]);
+                kept += 1;
+            } else {
+                leg.direct.push((Slot(slot), leg.positions[index]));
+            }
+        }
+        leg.ids.truncate(kept);
+        leg.positions.truncate(kept);
+    }
+
+    /// The later positions of the id that first stands at `position`, in order.
+    #[inline]
+    pub(super) fn repeats_of(&self, position: u32) -> impl Iterator<Item = u32> {
+        let next = |position: &u32| {
+            self.next_repeat.get(*position as usize).copied().filter(|&next| next != NO_REPEAT)
+        };
+        std::iter::successors(next(&position), next)
+    }
+
+    /// The floats at a position of the caller's `len`. A dense tensor's last block is short.
+    #[inline]
+    pub(super) fn floats(&self, position: u32, len: usize) -> std::ops::Range<usize> {
+        let start = position as usize * self.dim;
+        start..len.min(start + self.dim)
+    }
+}

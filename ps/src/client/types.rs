@@ -1,0 +1,177 @@
+//! What a worker hands to its client, and gets back.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// How rows reach a worker. Results are the same either way.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PullPath {
+    /// Direct for rows of 1 KiB or more, unless the transport is TCP; gathered otherwise.
+    #[default]
+    Auto,
+    /// The worker remembers where rows lie and reads them itself. A row's first pull is gathered.
+    Direct,
+    /// The worker sends ids, and the shard writes the rows back.
+    Gathered,
+}
+
+impl fmt::Display for PullPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Direct => "direct",
+            Self::Gathered => "gathered",
+        })
+    }
+}
+
+impl FromStr for PullPath {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let path =
+            [Self::Auto, Self::Direct, Self::Gathered].into_iter().find(|path| path.to_string() == name);
+        path.ok_or_else(|| {
+            Error::Invalid(format!("{name:?} is no pull path; choose auto, direct or gathered"))
+        })
+    }
+}
+
+/// Settings for a [`Client`](crate::Client). Start from [`ClientConfig::new`] and change fields.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct ClientConfig {
+    /// This worker's number, from 0.
+    pub rank: usize,
+    /// How many workers the job has.
+    pub workers: usize,
+    /// How rows are pulled.
+    pub pull: PullPath,
+    /// How many rows of a table the worker remembers for direct pulls, at 24 bytes each, before it starts afresh.
+    pub remembered_rows: usize,
+    /// How long a step may wait for a worker or shard that is alive but makes no progress.
+    pub step_timeout: Duration,
+}
+
+impl ClientConfig {
+    /// The default settings for worker `rank` of `workers`.
+    pub fn new(rank: usize, workers: usize) -> Self {
+        let step_timeout = Duration::from_secs(600);
+        Self { rank, workers, pull: PullPath::Auto, remembered_rows: 1 << 20, step_timeout }
+    }
+}
+
+/// A table or dense tensor of the client that declared it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Table {
+    pub(super) client: u32,
+    pub(super) number: u32,
+}
+
+/// Which rows of a table a pull or push is about.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Selector<'a> {
+    pub(super) table: Table,
+    /// `None` for the whole of a dense tensor.
+    pub(super) ids: Option<&'a [u64]>,
+    pub(super) distinct: bool,
+}
+
+/// Rows to fetch, and where to put them.
+#[derive(Debug)]
+pub struct Pull<'a> {
+    pub(super) selector: Selector<'a>,
+    pub(super) values: &'a mut [f32],
+}
+
+impl<'a> Pull<'a> {
+    /// Fetches one row for each id. An id that was never pushed has its first values, and gets no row.
+    pub fn rows(table: Table, ids: &'a [u64], rows: &'a mut [f32]) -> Self {
+        Self { selector: Selector { table, ids: Some(ids), distinct: false }, values: rows }
+    }
+
+    /// Fetches a whole dense tensor.
+    pub fn dense(tensor: Table, values: &'a mut [f32]) -> Self {
+        Self { selector: Selector { table: tensor, ids: None, distinct: true }, values }
+    }
+
+    /// Promises that no id repeats, which saves looking.
+    pub fn distinct(mut self) -> Self {
+        self.selector.distinct = true;
+        self
+    }
+}
+
+/// Gradients or values to send.
+#[derive(Debug, Clone, Copy)]
+pub struct Push<'a> {
+    pub(super) selector: Selector<'a>,
+    pub(super) values: &'a [f32],
+}
+
+impl<'a> Push<'a> {
+    /// One row for each id. The gradients of a repeated id are summed in the order given.
+    pub fn rows(table: Table, ids: &'a [u64], rows: &'a [f32]) -> Self {
+        Self { selector: Selector { table, ids: Some(ids), distinct: false }, values: rows }
+    }
+
+    /// A value for every element of a dense tensor.
+    pub fn dense(tensor: Table, values: &'a [f32]) -> Self {
+        Self { selector: Selector { table: tensor, ids: None, distinct: true }, values }
+    }
+
+    /// Promises that no id repeats, which saves looking. If one does, it may be updated twice.
+    pub fn distinct(mut self) -> Self {
+        self.selector.distinct = true;
+        self
+    }
+}
+
+/// A worker's part in a step.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Share {
+    /// The samples whose gradients it has summed. Shards divide by the total over all workers.
+    pub samples: u64,
+    /// Their summed loss. It is only added up and reported.
+    pub loss: f64,
+}
+
+/// What every worker learns of a step.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct Published {
+    /// Steps applied so far. One without any samples changes nothing, and is not counted.
+    pub step: u64,
+    /// The total over all workers.
+    pub samples: u64,
+    /// The total over all workers.
+    pub loss: f64,
+}
+
+/// What a client has done.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Distinct rows of sparse tables that it read itself.
+    pub rows_pulled_direct: u64,
+    /// Distinct rows of sparse tables that shards sent it.
+    pub rows_pulled_gathered: u64,
+    /// Steps that some worker refused.
+    pub steps_refused: u64,
+}
+
+/// The state of a client's tables, over all shards.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The name and row count of each sparse table, in the order declared.
+    pub rows: Vec<(String, u64)>,
+    /// A hash of all parameters that does not depend on how they are sharded.
+    pub digest: u128,
+}

@@ -1,0 +1,27 @@
+//! Hashing of ids.
+
+/// SplitMix64's finalizer: a bijection in which every input bit reaches every output bit.
+/// First values and partitions rest on it, so it can never change.
+#[inline]
+pub(crate) fn mix(mut bits: u64) -> u64 {
+    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ (bits >> 31)
+}
+
+/// A hash for tables in memory. Its seed is random, so no set of ids is bad for it; no result depends on it.
+#[derive(Clone, Copy)]
+pub(crate) struct Seeded(u64);
+
+impl Seeded {
+    #[inline]
+    pub(crate) fn hash(self, id: u64) -> u64 {
+        mix(id ^ self.0)
+    }
+}
+
+impl Default for Seeded {
+    fn default() -> Self {
+        Self(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0))
+    }
+}

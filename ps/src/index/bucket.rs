@@ -1,0 +1,59 @@
+//! One cache line of the index.
+
+use bytemuck::{Pod, Zeroable};
+use wide::u32x4;
+
+pub(super) const ENTRIES: usize = 5;
+
+/// Five ids and their values. All zeros is empty: a count tells which entries are used, so no id is reserved.
+///
+/// Four ids are stored in halves, since every SSE2 and NEON processor compares 32-bit lanes.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(super) struct Bucket {
+    low: [u32; 4],
+    high: [u32; 4],
+    fifth: u64,
+    values: [u32; ENTRIES],
+    len: u16,
+    /// Nonzero once an id has had to go on to the next bucket.
+    overflowed: u16,
+}
+
+impl Bucket {
+    #[inline]
+    pub(super) fn find(&self, id: u64) -> Option<u32> {
+        let low = u32x4::from(self.low).cmp_eq(u32x4::splat(id as u32));
+        let high = u32x4::from(self.high).cmp_eq(u32x4::splat((id >> 32) as u32));
+        let four = bytemuck::cast::<_, wide::i32x4>(low & high).move_mask() as u32;
+        // Entries fill from the front, so a used match comes before any unused zero.
+        let entry = (four | u32::from(self.fifth == id) << 4).trailing_zeros() as usize;
+        (entry < usize::from(self.len).min(ENTRIES)).then(|| self.values[entry])
+    }
+
+    #[inline]
+    pub(super) fn has_overflowed(&self) -> bool {
+        self.overflowed != 0
+    }
+
+    /// Adds an entry, or notes that there was no room.
+    #[inline]
+    pub(super) fn push(&mut self, id: u64, value: u32) -> bool {
+        match usize::from(self.len) {
+            entry @ 0..4 => (self.low[entry], self.high[entry]) = (id as u32, (id >> 32) as u32),
+            4 => self.fifth = id,
+            _ => {
+                self.overflowed = 1;
+                return false;
+            }
+        }
+        self.values[usize::from(self.len)] = value;
+        self.len += 1;
+        true
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
+        let four = (0..4).map(|entry| u64::from(self.high[entry]) << 32 | u64::from(self.low[entry]));
+        four.chain([self.fifth]).zip(self.values).take(self.len.into())
+    }
+}

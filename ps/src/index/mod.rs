@@ -1,0 +1,230 @@
+//! Maps 64-bit ids to 32-bit values, at about one cache miss a lookup and 23 bytes an id.
+//!
+//! This is extendible hashing: a small directory leads to a segment of buckets, and a full segment splits
+//! in two. So growth never stops for longer than it takes to move 4,096 entries.
+
+mod bucket;
+mod small;
+#[cfg(test)]
+mod tests;
+
+use farpull_kernels::cpu::prefetch;
+use farpull_transport::{Error, Pages};
+
+use self::bucket::Bucket;
+pub(crate) use self::small::SmallIndex;
+use crate::hash::Seeded;
+
+/// What a batched lookup gives for an id that is not there.
+pub(crate) const ABSENT: u32 = u32::MAX;
+/// Marks a lookup whose first bucket had overflowed. Values must be smaller.
+const UNSETTLED: u32 = u32::MAX - 1;
+/// What an id costs on average, for budgets.
+pub(crate) const BYTES_PER_ID: usize = 24;
+
+const SEGMENT_BUCKETS: usize = 1024;
+const SEGMENT_ENTRIES_MAX: u32 = (SEGMENT_BUCKETS * bucket::ENTRIES * 4 / 5) as u32;
+/// Chunks of memory double, up to 32 MiB.
+const CHUNK_SEGMENTS_MAX: usize = 512;
+/// Lookups in flight: enough to cover the latency of memory.
+const LOOKAHEAD: usize = 32;
+
+#[derive(Clone, Copy)]
+struct Place {
+    chunk: u32,
+    first_bucket: u32,
+    /// Position in `Index::segments`.
+    segment: u32,
+}
+
+struct Segment {
+    place: Place,
+    /// How many leading bits of their spread hashes its ids share.
+    depth: u32,
+    len: u32,
+}
+
+pub(crate) struct Index {
+    hasher: Seeded,
+    /// Has `2^depth` entries.
+    directory: Vec<Place>,
+    depth: u32,
+    segments: Vec<Segment>,
+    chunks: Vec<Pages>,
+    len: usize,
+    moving: Vec<(u64, u32)>,
+}
+
+/// The 32 bits that choose a segment. They are twice as dense at one end of their range as at the other, so
+/// that segments fill at different times: splits are spread evenly, and the load stays near 55% at every
+/// size instead of swinging between 40% and 80%.
+#[inline]
+fn spread(hash: u64) -> u64 {
+    let uniform = hash >> 32;
+    (2 * uniform + ((uniform * uniform) >> 32)) / 3
+}
+
+impl Index {
+    pub(crate) fn new() -> Result<Self, Error> {
+        let mut index = Self {
+            hasher: Seeded::default(),
+            directory: Vec::new(),
+            depth: 0,
+            segments: Vec::new(),
+            chunks: Vec::new(),
+            len: 0,
+            moving: Vec::new(),
+        };
+        index.directory = vec![index.add_segment(0)?];
+        Ok(index)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Forgets every id, and keeps the memory for as many again.
+    pub(crate) fn clear(&mut self) {
+        for segment in 0..self.segments.len() {
+            bytemuck::fill_zeroes(self.buckets_mut(self.segments[segment].place));
+            self.segments[segment].len = 0;
+        }
+        self.len = 0;
+    }
+
+    pub(crate) fn get(&self, id: u64) -> Option<u32> {
+        let hash = self.hasher.hash(id);
+        let buckets = self.buckets(self.place(hash));
+        for bucket in probe_order(hash).map(|position| &buckets[position]) {
+            let value = bucket.find(id);
+            if value.is_some() || !bucket.has_overflowed() {
+                return value;
+            }
+        }
+        None
+    }
+
+    /// Gives each id's value, or `ABSENT`, with the cache misses of many lookups overlapped.
+    pub(crate) fn find(&self, ids: &[u64], values: &mut [u32]) {
+        assert_eq!(ids.len(), values.len());
+        let home = |id: u64, step: usize| {
+            let hash = self.hasher.hash(id);
+            let bucket =
+                &self.buckets(self.place(hash))[(hash as usize).wrapping_add(step) % SEGMENT_BUCKETS];
+            prefetch(&bytemuck::bytes_of(bucket)[..1]);
+            bucket
+        };
+        let Some(&first) = ids.first() else { return };
+        let mut ahead = [home(first, 0); LOOKAHEAD];
+        ahead.iter_mut().zip(ids).for_each(|(bucket, &id)| *bucket = home(id, 0));
+        for (position, (&id, value)) in ids.iter().zip(&mut *values).enumerate() {
+            let bucket = ahead[position % LOOKAHEAD];
+            if let Some(&later) = ids.get(position + LOOKAHEAD) {
+                ahead[position % LOOKAHEAD] = home(later, 0);
+            }
+            *value = match bucket.find(id) {
+                Some(value) => value,
+                None if bucket.has_overflowed() => {
+                    home(id, 1);
+                    UNSETTLED
+                }
+                None => ABSENT,
+            };
+        }
+        for (&id, value) in ids.iter().zip(values).filter(|(_, value)| **value == UNSETTLED) {
+            *value = self.get(id).unwrap_or(ABSENT);
+        }
+    }
+
+    /// Adds an id that is not there yet.
+    pub(crate) fn insert(&mut self, id: u64, value: u32) -> Result<(), Error> {
+        debug_assert!(value < UNSETTLED && self.get(id).is_none());
+        let hash = self.hasher.hash(id);
+        while self.segments[self.place(hash).segment as usize].len >= SEGMENT_ENTRIES_MAX {
+            self.split(hash)?;
+        }
+        self.put(hash, id, value);
+        self.len += 1;
+        Ok(())
+    }
+
+    /// How many parts [`entries`](Self::entries) has.
+    pub(crate) fn parts(&self) -> usize {
+        self.segments.len()
+    }
+
+    /// The ids and values of one part: at most 4,096, in no particular order.
+    pub(crate) fn entries(&self, part: usize) -> impl Iterator<Item = (u64, u32)> {
+        self.buckets(self.segments[part].place).iter().flat_map(Bucket::entries)
+    }
+
+    #[inline]
+    fn place(&self, hash: u64) -> Place {
+        self.directory[(spread(hash) >> (32 - self.depth)) as usize]
+    }
+
+    #[inline]
+    fn buckets(&self, place: Place) -> &[Bucket] {
+        &bytemuck::cast_slice(&self.chunks[place.chunk as usize])[place.first_bucket as usize..]
+            [..SEGMENT_BUCKETS]
+    }
+
+    #[inline]
+    fn buckets_mut(&mut self, place: Place) -> &mut [Bucket] {
+        let chunk = bytemuck::cast_slice_mut(&mut self.chunks[place.chunk as usize]);
+        &mut chunk[place.first_bucket as usize..][..SEGMENT_BUCKETS]
+    }
+
+    #[inline]
+    fn put(&mut self, hash: u64, id: u64, value: u32) {
+        let place = self.place(hash);
+        let buckets = self.buckets_mut(place);
+        let stored = probe_order(hash).any(|position| buckets[position].push(id, value));
+        assert!(stored, "a segment splits before it is full");
+        self.segments[place.segment as usize].len += 1;
+    }
+
+    /// Splits the segment of `hash`. On failure nothing has changed.
+    #[cold]
+    fn split(&mut self, hash: u64) -> Result<(), Error> {
+        let old = self.place(hash);
+        let depth = self.segments[old.segment as usize].depth + 1;
+        let new = self.add_segment(depth)?;
+        if depth > self.depth {
+            self.directory = self.directory.iter().flat_map(|&place| [place; 2]).collect();
+            self.depth = depth;
+        }
+        let upper_half = (spread(hash) >> (32 - depth)) as usize | 1;
+        let span = 1 << (self.depth - depth);
+        self.directory[upper_half * span..][..span].fill(new);
+
+        let mut moving = std::mem::take(&mut self.moving);
+        moving.extend(self.entries(old.segment as usize));
+        bytemuck::fill_zeroes(self.buckets_mut(old));
+        self.segments[old.segment as usize] = Segment { place: old, depth, len: 0 };
+        for (id, value) in moving.drain(..) {
+            self.put(self.hasher.hash(id), id, value);
+        }
+        self.moving = moving;
+        Ok(())
+    }
+
+    fn add_segment(&mut self, depth: u32) -> Result<Place, Error> {
+        let mut first_bucket =
+            self.segments.last().map_or(0, |last| last.place.first_bucket as usize + SEGMENT_BUCKETS);
+        if self.chunks.last().is_none_or(|chunk| chunk.len() == first_bucket * size_of::<Bucket>()) {
+            let segments = self.segments.len().clamp(1, CHUNK_SEGMENTS_MAX);
+            self.chunks.push(Pages::new(segments * SEGMENT_BUCKETS * size_of::<Bucket>())?);
+            first_bucket = 0;
+        }
+        let (chunk, segment) = (self.chunks.len() as u32 - 1, self.segments.len() as u32);
+        let place = Place { chunk, first_bucket: first_bucket as u32, segment };
+        self.segments.push(Segment { place, depth, len: 0 });
+        Ok(place)
+    }
+}
+
+#[inline]
+fn probe_order(hash: u64) -> impl Iterator<Item = usize> {
+    (0..SEGMENT_BUCKETS).map(move |step| (hash as usize).wrapping_add(step) % SEGMENT_BUCKETS)
+}

@@ -1,0 +1,60 @@
+//! Numbers the distinct ids of one step, in order of first appearance.
+
+use crate::hash::Seeded;
+
+/// Fits the cache, and is emptied and filled again without allocating.
+#[derive(Default)]
+pub(crate) struct SmallIndex {
+    hasher: Seeded,
+    /// One more than a position in `ids`, or zero. Sparse enough that a second probe is rare.
+    cells: Vec<u32>,
+    ids: Vec<u64>,
+}
+
+const CELLS_PER_ID: usize = 8;
+
+impl SmallIndex {
+    pub(crate) fn ids(&self) -> &[u64] {
+        &self.ids
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.cells.clear();
+        self.ids.clear();
+    }
+
+    /// Makes room for `more` calls of `number`.
+    pub(crate) fn reserve(&mut self, more: usize) {
+        let wanted = (self.ids.len() + more) * CELLS_PER_ID;
+        if wanted > self.cells.len() {
+            self.cells.clear();
+            self.cells.resize(wanted.next_power_of_two(), 0);
+            for position in 0..self.ids.len() {
+                let cell = self.cell_for(self.ids[position]);
+                self.cells[cell] = position as u32 + 1;
+            }
+        }
+    }
+
+    /// The id's position in `ids`, and whether it has just been added.
+    #[inline]
+    pub(crate) fn number(&mut self, id: u64) -> (usize, bool) {
+        let cell = self.cell_for(id);
+        let is_new = self.cells[cell] == 0;
+        if is_new {
+            self.ids.push(id);
+            self.cells[cell] = self.ids.len() as u32;
+        }
+        (self.cells[cell] as usize - 1, is_new)
+    }
+
+    #[inline]
+    fn cell_for(&self, id: u64) -> usize {
+        let mask = self.cells.len() - 1;
+        let mut cell = self.hasher.hash(id) as usize & mask;
+        while self.cells[cell] != 0 && self.ids[self.cells[cell] as usize - 1] != id {
+            cell = (cell + 1) & mask;
+        }
+        cell
+    }
+}

@@ -1,0 +1,207 @@
+//! The shard: admits a job's workers, and serves them on its owner threads.
+
+mod budget;
+mod owner;
+mod request;
+mod slabs;
+mod step;
+mod store;
+mod table;
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use farpull_transport::{Connection, Endpoint, Listener, Waiter, Waker};
+
+use self::budget::Budget;
+use self::owner::{Member, Owner};
+use self::store::Store;
+use crate::Error;
+use crate::client::WORKERS_MAX;
+use crate::wire::Mailbox;
+use crate::wire::call::{self, Hello, Job, Welcome};
+
+const THREADS_MAX: usize = 256;
+const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+const ACCEPT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Settings for a [`Shard`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct ShardConfig {
+    /// Threads, each with its own share of the rows: 1 to 256.
+    pub threads: usize,
+    /// The most bytes that rows, optimizer state and index may take. The host's and the control group's
+    /// memory are limits too.
+    pub memory_limit: Option<u64>,
+    /// How long to wait until every worker has connected.
+    pub join_timeout: Duration,
+}
+
+impl Default for ShardConfig {
+    fn default() -> Self {
+        Self { threads: 1, memory_limit: None, join_timeout: Duration::from_secs(3600) }
+    }
+}
+
+/// Holds part of every table for one job. Its workers tell it the job's shape.
+pub struct Shard {
+    endpoint: Endpoint,
+    listener: Listener,
+    config: ShardConfig,
+}
+
+struct OwnerThread {
+    arrivals: mpsc::Sender<Result<Member, Error>>,
+    waker: Waker,
+    thread: JoinHandle<Result<(), Error>>,
+}
+
+impl OwnerThread {
+    /// A thread that has failed takes nothing; `serve` returns its error.
+    fn tell(&self, arrival: Result<Member, Error>) {
+        _ = self.arrivals.send(arrival);
+        self.waker.wake();
+    }
+}
+
+/// Who has joined so far.
+#[derive(Default)]
+struct Roll {
+    job: Option<Job>,
+    /// Pairs of rank and thread.
+    joined: HashSet<(usize, usize)>,
+    owners: Vec<OwnerThread>,
+}
+
+impl Shard {
+    /// Listens on `address`. Port 0 takes any free port.
+    pub fn bind(endpoint: &Endpoint, address: &str, config: ShardConfig) -> Result<Self, Error> {
+        if !(1..=THREADS_MAX).contains(&config.threads) {
+            return Err(Error::Invalid(format!(
+                "a shard has 1 to {THREADS_MAX} threads, not {}",
+                config.threads
+            )));
+        }
+        Ok(Self { endpoint: endpoint.clone(), listener: endpoint.listen(address)?, config })
+    }
+
+    /// The address that was really bound.
+    pub fn address(&self) -> SocketAddr {
+        self.listener.address()
+    }
+
+    /// Serves until every worker has come and gone. If it fails, the workers get its error too.
+    pub fn serve(self) -> Result<(), Error> {
+        let mut roll = Roll::default();
+        let admitted = self.admit_all(&mut roll);
+        drop(self.listener);
+        if let Err(error) = &admitted {
+            roll.owners.iter().for_each(|owner| owner.tell(Err(error.clone())));
+        }
+        let join =
+            |owner: OwnerThread| owner.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let outcomes: Vec<_> = roll.owners.into_iter().map(join).collect();
+        // One thread's failure reaches the others as a worker's, so it is the better account.
+        let errors = outcomes.into_iter().chain([admitted]).filter_map(Result::err);
+        errors
+            .min_by_key(|error| matches!(error, Error::Worker { .. } | Error::Transport(_)))
+            .map_or(Ok(()), Err)
+    }
+
+    fn admit_all(&self, roll: &mut Roll) -> Result<(), Error> {
+        let began = Instant::now();
+        while let Some(rank) = roll.first_missing(self.config.threads) {
+            if roll.owners.iter().any(|owner| owner.thread.is_finished()) {
+                let cause = farpull_transport::Error::Misuse("the job failed before it had joined");
+                return Err(Error::Worker { rank, cause });
+            }
+            if began.elapsed() > self.config.join_timeout {
+                let whom = format!("worker {rank} to connect to {}", self.address());
+                return Err(Error::Timeout { whom, waited: self.config.join_timeout });
+            }
+            let Ok(mut connection) = self.listener.accept(ACCEPT_INTERVAL) else { continue };
+            match self.hear_hello(&mut connection, roll) {
+                Ok(hello) => self.admit(connection, &hello, roll)?,
+                Err(cause) => {
+                    tracing::warn!("refused {}: {cause}", connection.peer());
+                    connection.abort(&format!("it refuses this worker: {cause}"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn hear_hello(&self, connection: &mut Connection, roll: &Roll) -> Result<Hello, String> {
+        let hello: Hello =
+            call::decode(&connection.wait_message(HELLO_TIMEOUT).map_err(|error| error.to_string())?)?;
+        let Hello { job, rank, thread, .. } = hello;
+        let describe =
+            |job: Job| format!("shard {} of {}, for {} workers", job.shard, job.shards, job.workers);
+        if job.workers > WORKERS_MAX || rank >= job.workers || thread >= self.config.threads {
+            Err(format!("there is no worker {rank} of {} for thread {thread}", job.workers))
+        } else if let Some(ours) = roll.job.filter(|&ours| ours != job) {
+            let (theirs, ours) = (describe(job), describe(ours));
+            Err(format!(
+                "it expects {theirs}, but this is {ours}; list each shard once, in the same order everywhere"
+            ))
+        } else if roll.joined.contains(&(rank, thread)) {
+            Err(format!("worker {rank} has already joined; is another job using this shard?"))
+        } else {
+            Ok(hello)
+        }
+    }
+
+    fn admit(&self, mut connection: Connection, hello: &Hello, roll: &mut Roll) -> Result<(), Error> {
+        let prepared = (|| {
+            if roll.job.replace(hello.job).is_none() {
+                self.start_owners(hello.job, &mut roll.owners)?;
+            }
+            let (inbox, batches) = (Mailbox::inbox(&self.endpoint)?, Mailbox::batches(&self.endpoint)?);
+            call::send(&mut connection, &Welcome { threads: self.config.threads, inbox: inbox.key() })?;
+            Ok::<_, Error>((inbox, batches))
+        })();
+        let (inbox, batches) = match prepared {
+            Ok(memory) => memory,
+            Err(error) => {
+                connection.abort(&error.to_string());
+                return Err(error);
+            }
+        };
+        let mailbox = Mailbox::new(connection, inbox, batches, &hello.inbox);
+        roll.joined.insert((hello.rank, hello.thread));
+        roll.owners[hello.thread].tell(Ok(Member::new(hello.rank, mailbox, hello.step_timeout)));
+        Ok(())
+    }
+
+    fn start_owners(&self, job: Job, owners: &mut Vec<OwnerThread>) -> Result<(), Error> {
+        let budget = Arc::new(Budget::new(self.config.memory_limit));
+        for number in 0..self.config.threads {
+            let owner = Owner::new(Store::new(job.shard, self.endpoint.clone(), budget.clone()), job.workers);
+            let waiter = Waiter::new(&self.endpoint)?;
+            let (waker, (arrivals, arrived)) = (waiter.waker(), mpsc::channel());
+            let thread = thread::Builder::new().name(format!("farpull-owner{number}"));
+            let thread = thread.spawn(move || owner.run(arrived, waiter));
+            let thread =
+                thread.map_err(|error| Error::Invalid(format!("cannot start a shard thread: {error}")))?;
+            owners.push(OwnerThread { arrivals, waker, thread });
+        }
+        Ok(())
+    }
+}
+
+impl Roll {
+    fn first_missing(&self, threads: usize) -> Option<usize> {
+        let workers = self.job.map_or(1, |job| job.workers);
+        (0..workers).find(|&rank| (0..threads).any(|thread| !self.joined.contains(&(rank, thread))))
+    }
+}
+
+impl std::fmt::Debug for Shard {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Shard({})", self.address())
+    }
+}

@@ -1,0 +1,139 @@
+//! A table's rows, in registered slabs that never move. Optimizer state lies apart, where no peer reads it.
+
+use std::ops::Range;
+
+use farpull_kernels::Rows;
+use farpull_kernels::cpu::prefetch;
+use farpull_transport::{Endpoint, Pages, Region, RemoteKey};
+
+use crate::wire::Slot;
+
+const SLAB_BYTES_MIN: usize = 64 << 10;
+/// Slabs double up to this, and then grow by an eighth of the table: RDMA pins a slab whole.
+const DOUBLING_BYTES_MAX: usize = 32 << 20;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// The processor's own prefetcher follows a row once it is this far in.
+const PREFETCH_FLOATS_MAX: usize = 128;
+
+struct Slab {
+    weights: Region,
+    state: Pages,
+}
+
+pub(super) struct Slabs {
+    endpoint: Endpoint,
+    dim: usize,
+    state_len: usize,
+    slabs: Vec<Slab>,
+    /// Rows used in the last slab, and rows that it holds.
+    used: usize,
+    capacity: usize,
+}
+
+impl Slabs {
+    pub(super) fn new(endpoint: Endpoint, dim: usize, state_len: usize) -> Self {
+        Self { endpoint, dim, state_len, slabs: Vec::new(), used: 0, capacity: 0 }
+    }
+
+    pub(super) fn bytes_per_row(&self) -> usize {
+        (self.dim + self.state_len) * size_of::<f32>()
+    }
+
+    pub(super) fn key(&self, slab: usize) -> Option<RemoteKey> {
+        Some(self.slabs.get(slab)?.weights.key())
+    }
+
+    /// A new row of zeros.
+    #[inline(always)]
+    pub(super) fn add_row(&mut self) -> Result<Slot, String> {
+        if self.used == self.capacity {
+            self.add_slab()?;
+        }
+        let slot = Slot::new(self.slabs.len() - 1, self.used);
+        self.used += 1;
+        let (region, bytes) = self.locate(slot);
+        region.prefault(bytes);
+        Ok(slot)
+    }
+
+    #[cold]
+    fn add_slab(&mut self) -> Result<(), String> {
+        if self.slabs.len() == Slot::SLABS_MAX {
+            return Err(format!(
+                "it has {} slabs, the most for one thread; use more shards",
+                Slot::SLABS_MAX
+            ));
+        }
+        let held: usize = self.slabs.iter().map(|slab| slab.weights.len()).sum();
+        let wanted = held.clamp(SLAB_BYTES_MIN, DOUBLING_BYTES_MAX).max(held / 8);
+        let wanted =
+            if wanted >= HUGE_PAGE_BYTES { wanted.next_multiple_of(HUGE_PAGE_BYTES) } else { wanted };
+        let row_bytes = self.dim * size_of::<f32>();
+        let bytes =
+            wanted.min(Slot::ROWS_MAX * row_bytes).min(self.endpoint.max_region_bytes()).max(row_bytes);
+        let capacity = bytes / row_bytes;
+        let state =
+            Pages::new(capacity * self.state_len * size_of::<f32>()).map_err(|error| error.to_string())?;
+        let weights = self.endpoint.region(bytes).map_err(|error| error.to_string())?;
+        self.slabs.push(Slab { weights, state });
+        (self.used, self.capacity) = (0, capacity);
+        Ok(())
+    }
+
+    /// The region that holds a row, and its bytes there.
+    #[inline(always)]
+    pub(super) fn locate(&self, slot: Slot) -> (&Region, Range<usize>) {
+        (&self.slabs[slot.slab()].weights, byte_range(slot, self.dim))
+    }
+
+    #[inline(always)]
+    pub(super) fn row(&self, slot: Slot) -> &[f32] {
+        let (region, bytes) = self.locate(slot);
+        bytemuck::cast_slice(&region[bytes])
+    }
+
+    /// A row's weights and optimizer state.
+    #[inline(always)]
+    pub(super) fn row_mut(&mut self, slot: Slot) -> (&mut [f32], &mut [f32]) {
+        let Slab { weights, state } = &mut self.slabs[slot.slab()];
+        let (weights, state) =
+            (&mut weights[byte_range(slot, self.dim)], &mut state[byte_range(slot, self.state_len)]);
+        (bytemuck::cast_slice_mut(weights), bytemuck::cast_slice_mut(state))
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_weights(&self, slot: Slot) {
+        prefetch_start(&self.slabs[slot.slab()].weights[byte_range(slot, self.dim)]);
+    }
+}
+
+#[inline]
+fn byte_range(slot: Slot, floats: usize) -> Range<usize> {
+    let bytes = floats * size_of::<f32>();
+    slot.row() * bytes..slot.row() * bytes + bytes
+}
+
+#[inline]
+fn prefetch_start(row: &[u8]) {
+    prefetch(&row[..row.len().min(PREFETCH_FLOATS_MAX * size_of::<f32>())]);
+}
+
+/// Some rows, as an optimizer sees them.
+pub(super) struct Selection<'a> {
+    pub(super) slabs: &'a mut Slabs,
+    pub(super) slots: &'a [u32],
+}
+
+impl Rows for Selection<'_> {
+    #[inline(always)]
+    fn prefetch(&self, index: usize) {
+        let slot = Slot(self.slots[index]);
+        self.slabs.prefetch_weights(slot);
+        prefetch_start(&self.slabs.slabs[slot.slab()].state[byte_range(slot, self.slabs.state_len)]);
+    }
+
+    #[inline(always)]
+    fn row(&mut self, index: usize) -> (&mut [f32], &mut [f32]) {
+        self.slabs.row_mut(Slot(self.slots[index]))
+    }
+}

@@ -1,0 +1,157 @@
+//! One owner's part of a table.
+
+use std::sync::Arc;
+
+use farpull_kernels::cpu;
+use farpull_transport::Endpoint;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
+
+use super::budget::Budget;
+use super::slabs::{Selection, Slabs};
+use crate::Error;
+use crate::hash::mix;
+use crate::index::{ABSENT, BYTES_PER_ID, Index};
+use crate::spec::Initializer;
+use crate::wire::Slot;
+use crate::wire::call::{Bookmark, Census, Declaration, Page};
+
+const PREFETCH_ROWS: usize = 16;
+/// Rows that are looked up and then updated together, while their buckets are still in cache.
+const UPDATE_ROWS: usize = 1024;
+const PAGE_BYTES: usize = 512 << 10;
+
+/// How a step's summed gradients are applied.
+#[derive(Clone, Copy)]
+pub(super) struct Update {
+    pub(super) step: u64,
+    pub(super) scale: f32,
+}
+
+pub(super) struct Table {
+    pub(super) declaration: Declaration,
+    pub(super) dim: usize,
+    pub(super) initializer: Initializer,
+    pub(super) slabs: Slabs,
+    index: Index,
+    shard: usize,
+    budget: Arc<Budget>,
+    slots: Vec<u32>,
+}
+
+impl Table {
+    pub(super) fn new(
+        declaration: Declaration,
+        shard: usize,
+        endpoint: &Endpoint,
+        budget: &Arc<Budget>,
+    ) -> Result<Self, Error> {
+        let spec = &declaration.spec;
+        spec.validate()?;
+        Ok(Self {
+            dim: spec.dim,
+            initializer: spec.initializer(),
+            slabs: Slabs::new(endpoint.clone(), spec.dim, spec.optimizer.state_len(spec.dim)),
+            declaration,
+            index: Index::new()?,
+            shard,
+            budget: budget.clone(),
+            slots: Vec::new(),
+        })
+    }
+
+    /// Gives each id's slot, or `ABSENT`. It creates nothing.
+    pub(super) fn find(&self, ids: &[u64], slots: &mut [u32]) {
+        self.index.find(ids, slots);
+    }
+
+    /// Copies rows out; an absent id has its first values.
+    pub(super) fn gather(&self, ids: &[u64], slots: &[u32], rows: &mut [f32]) {
+        let prefetch = |&slot: &u32| (slot != ABSENT).then(|| self.slabs.prefetch_weights(Slot(slot)));
+        slots.iter().take(PREFETCH_ROWS).for_each(|slot| _ = prefetch(slot));
+        for (position, row) in rows.chunks_exact_mut(self.dim).enumerate() {
+            slots.get(position + PREFETCH_ROWS).map(prefetch);
+            match slots[position] {
+                ABSENT => self.initializer.fill(ids[position], row),
+                slot => cpu::copy_row(row, self.slabs.row(Slot(slot))),
+            }
+        }
+    }
+
+    /// Updates the rows of distinct ids, creating those that are new.
+    pub(super) fn apply(&mut self, update: Update, ids: &[u64], gradients: &[f32]) -> Result<(), Error> {
+        for (ids, gradients) in ids.chunks(UPDATE_ROWS).zip(gradients.chunks(UPDATE_ROWS * self.dim)) {
+            self.find_or_create(ids)?;
+            let mut rows = Selection { slabs: &mut self.slabs, slots: &self.slots };
+            cpu::update(
+                &self.declaration.spec.optimizer,
+                update.step,
+                update.scale,
+                self.dim,
+                gradients,
+                &mut rows,
+            );
+        }
+        Ok(())
+    }
+
+    /// Sets rows, and leaves their optimizer state alone.
+    pub(super) fn assign(&mut self, ids: &[u64], rows: &[f32]) -> Result<(), Error> {
+        self.find_or_create(ids)?;
+        for (&slot, row) in self.slots.iter().zip(rows.chunks_exact(self.dim)) {
+            cpu::copy_row(self.slabs.row_mut(Slot(slot)).0, row);
+        }
+        Ok(())
+    }
+
+    fn find_or_create(&mut self, ids: &[u64]) -> Result<(), Error> {
+        self.slots.resize(ids.len(), ABSENT);
+        self.index.find(ids, &mut self.slots);
+        match self.slots.iter().filter(|&&slot| slot == ABSENT).count() {
+            0 => Ok(()),
+            absent => self.create(ids, absent).map_err(|cause| {
+                let table = self.declaration.spec.name.clone();
+                Error::TableFull { shard: self.shard, table, rows: self.index.len(), cause }
+            }),
+        }
+    }
+
+    fn create(&mut self, ids: &[u64], absent: usize) -> Result<(), String> {
+        self.budget.spend((absent * (self.slabs.bytes_per_row() + BYTES_PER_ID)) as u64)?;
+        for (&id, slot) in ids.iter().zip(&mut self.slots).filter(|(_, slot)| **slot == ABSENT) {
+            // A worker that wrongly calls its ids distinct must not get two rows for one.
+            if let Some(created) = self.index.get(id) {
+                *slot = created;
+                continue;
+            }
+            *slot = self.slabs.add_row()?.0;
+            self.initializer.fill(id, self.slabs.row_mut(Slot(*slot)).0);
+            self.index.insert(id, *slot).map_err(|error| error.to_string())?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn census(&self) -> Census {
+        let key = xxh3_64(self.declaration.spec.name.as_bytes());
+        let entries = (0..self.index.parts()).flat_map(|part| self.index.entries(part));
+        let hashes = entries.map(|(id, slot)| {
+            xxh3_128_with_seed(bytemuck::cast_slice(self.slabs.row(Slot(slot))), mix(id ^ key))
+        });
+        Census { rows: self.index.len() as u64, digest: hashes.fold(0, u128::wrapping_add) }
+    }
+
+    pub(super) fn scan(&self, from: Bookmark) -> Page {
+        let mut page = Page::default();
+        for part in from.part..self.index.parts() {
+            let done = if part == from.part { from.entry } else { 0 };
+            for (entry, (id, slot)) in self.index.entries(part).enumerate().skip(done) {
+                if page.ids.len() + page.rows.len() >= PAGE_BYTES {
+                    page.next = Some(Bookmark { part, entry });
+                    return page;
+                }
+                page.ids.extend(id.to_le_bytes());
+                page.rows.extend(bytemuck::cast_slice::<_, u8>(self.slabs.row(Slot(slot))));
+            }
+        }
+        page
+    }
+}

@@ -1,0 +1,110 @@
+//! Rare requests, sent as control messages while no piece is in flight.
+
+use std::time::Duration;
+
+use farpull_transport::{Connection, RemoteKey};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::TableSpec;
+use crate::placement::DenseLayout;
+
+/// Covers calls and pieces. It leads every message.
+const VERSION: u8 = 1;
+
+/// What every worker of a job must tell a shard alike.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Job {
+    pub(crate) workers: usize,
+    pub(crate) shard: usize,
+    pub(crate) shards: usize,
+}
+
+/// A worker's first message to an owner.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub(crate) job: Job,
+    pub(crate) rank: usize,
+    pub(crate) thread: usize,
+    pub(crate) step_timeout: Duration,
+    pub(crate) inbox: RemoteKey,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Welcome {
+    pub(crate) threads: usize,
+    pub(crate) inbox: RemoteKey,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Declaration {
+    pub(crate) spec: TableSpec,
+    pub(crate) dense: Option<DenseLayout>,
+}
+
+impl Declaration {
+    pub(crate) fn check_same(&self, earlier: &Self) -> Result<(), String> {
+        let describe = |Self { spec, dense }: &Self| match dense {
+            Some(layout) => format!("{layout:?} with {:?}", spec.optimizer),
+            None => format!("rows of {} floats with {:?} and {:?}", spec.dim, spec.optimizer, spec.init),
+        };
+        if self == earlier {
+            return Ok(());
+        }
+        let (name, now, before) = (&self.spec.name, describe(self), describe(earlier));
+        Err(format!(
+            "table {name:?} is declared as {now}, but was as {before}; \
+             every worker must declare the same tables, and dense tensors in the same order"
+        ))
+    }
+}
+
+/// Each is answered by a `Result` of the type named here, or of a reason.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Call {
+    /// `u32`: the table's number on this owner.
+    Declare(Declaration),
+    /// [`Census`].
+    Census { table: u32 },
+    /// [`Page`].
+    Scan { table: u32, from: Bookmark },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Census {
+    pub(crate) rows: u64,
+    /// The wrapping sum of the rows' hashes, so that neither order nor placement matters.
+    pub(crate) digest: u128,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Bookmark {
+    pub(crate) part: usize,
+    pub(crate) entry: usize,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Page {
+    #[serde(with = "serde_bytes")]
+    pub(crate) ids: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    pub(crate) rows: Vec<u8>,
+    pub(crate) next: Option<Bookmark>,
+}
+
+pub(crate) fn send(
+    connection: &mut Connection,
+    message: &impl Serialize,
+) -> Result<(), farpull_transport::Error> {
+    connection.send_message(&postcard::to_stdvec(&(VERSION, message)).expect("calls can be encoded"))
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(message: &[u8]) -> Result<T, String> {
+    match message {
+        [VERSION, body @ ..] => {
+            postcard::from_bytes(body).map_err(|error| format!("a message is malformed ({error})"))
+        }
+        [version, ..] => Err(format!("it speaks version {version} of the shard protocol, not {VERSION}")),
+        [] => Err("a message is empty".into()),
+    }
+}

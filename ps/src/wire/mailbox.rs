@@ -1,0 +1,111 @@
+//! A connection with a ring of pieces in each direction.
+//!
+//! The worker asks and the shard answers, piece for piece, each into slot `sequence % PIECES_IN_FLIGHT` of
+//! the other's inbox. The shard answers a piece once it has finished with it, and the worker reuses a slot
+//! once it has finished with the answer. So neither writes a slot that the other is reading.
+
+use farpull_transport::{Batch, Connection, Endpoint, Error, Inbox, Remote, RemoteKey, Span};
+
+/// Small enough to stay in cache, and for both sides to work on one request at once.
+pub(crate) const PIECE_BYTES: usize = 64 << 10;
+pub(crate) const PIECES_IN_FLIGHT: usize = 8;
+
+pub(crate) struct Mailbox {
+    pub(crate) connection: Connection,
+    inbox: Inbox,
+    theirs: Remote,
+    /// Batches that are not posted. The most recently used comes last, while it is still in cache.
+    pub(crate) idle: Vec<Batch>,
+    /// Pieces sent, and pieces received and finished with.
+    pub(crate) sent: u64,
+    pub(crate) finished: u64,
+    /// The length of the received piece in hand.
+    in_hand: Option<usize>,
+}
+
+/// A notice gives a piece's length in these units.
+const LENGTH_UNIT: usize = 8;
+
+impl Mailbox {
+    pub(crate) fn inbox(endpoint: &Endpoint) -> Result<Inbox, Error> {
+        endpoint.inbox(PIECES_IN_FLIGHT * PIECE_BYTES)
+    }
+
+    pub(crate) fn batches(endpoint: &Endpoint) -> Result<Vec<Batch>, Error> {
+        endpoint.batches(PIECES_IN_FLIGHT, PIECE_BYTES)
+    }
+
+    pub(crate) fn new(
+        mut connection: Connection,
+        inbox: Inbox,
+        idle: Vec<Batch>,
+        theirs: &RemoteKey,
+    ) -> Self {
+        Self { theirs: connection.open(theirs), connection, inbox, idle, sent: 0, finished: 0, in_hand: None }
+    }
+
+    /// Whether a piece has been collected that is not finished with.
+    #[inline]
+    pub(crate) fn has_piece(&mut self) -> bool {
+        if self.in_hand.is_none() {
+            let len = self.connection.take_notice().map(|notice| usize::from(notice) * LENGTH_UNIT);
+            self.in_hand = len.map(|len| len.min(PIECE_BYTES));
+        }
+        self.in_hand.is_some()
+    }
+
+    /// The oldest unfinished piece; empty if there is none.
+    #[inline]
+    pub(crate) fn piece(&self) -> &[u8] {
+        // SAFETY: the notice came after the piece's bytes. The peer writes this slot again only after our next
+        // `send`, which ends this borrow. A peer that breaks the rule holds the job's secret, and can change
+        // only ids and values here: every length is copied out once, and checked.
+        let piece = unsafe { self.inbox.view(slot_offset(self.finished), self.in_hand.unwrap_or(0)) };
+        piece.expect("every slot lies within the inbox")
+    }
+
+    #[inline]
+    pub(crate) fn finish_piece(&mut self) {
+        (self.in_hand, self.finished) = (None, self.finished + 1);
+    }
+
+    /// Where the next piece goes on the peer.
+    #[inline]
+    pub(crate) fn destination(&self) -> Destination {
+        Destination { inbox: self.theirs, start: slot_offset(self.sent), len: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn send(&mut self, mut batch: Batch, written: Destination) -> Result<(), Error> {
+        batch.notify(written.len.div_ceil(LENGTH_UNIT) as u16);
+        self.sent += 1;
+        self.connection.post(batch)
+    }
+}
+
+/// A piece being put together from writes.
+pub(crate) struct Destination {
+    inbox: Remote,
+    start: usize,
+    len: usize,
+}
+
+impl Destination {
+    /// Appends `spans`, which have `len` bytes in all.
+    #[inline]
+    pub(crate) fn append<'a>(
+        &mut self,
+        batch: &mut Batch,
+        len: usize,
+        spans: impl IntoIterator<Item = impl Into<Span<'a>>>,
+    ) -> Result<(), Error> {
+        debug_assert!(self.len + len <= PIECE_BYTES);
+        batch.write(self.inbox, (self.start + self.len) as u64, spans)?;
+        self.len += len;
+        Ok(())
+    }
+}
+
+fn slot_offset(sequence: u64) -> usize {
+    sequence as usize % PIECES_IN_FLIGHT * PIECE_BYTES
+}

@@ -1,0 +1,141 @@
+//! The layout of pieces. Every part starts on a cache line; numbers are little-endian.
+//!
+//! A request is a [`RequestHeader`] and sections. A section is a [`SectionHeader`], ids and, unless it pulls,
+//! their rows. Its reply is a [`ReplyHeader`], any new slab keys, and for each pull the slots and the rows.
+
+use bytemuck::{Pod, Zeroable};
+use farpull_transport::RemoteKey;
+
+const _: () = assert!(cfg!(target_endian = "little"), "pieces are sent as they lie in memory");
+
+const ALIGNMENT: usize = 64;
+/// Slab keys that one reply announces at most.
+pub(crate) const KEYS_MAX: usize = 8;
+/// What a reply keeps free for its header and keys.
+pub(crate) const REPLY_OVERHEAD_BYTES: usize =
+    padded(size_of::<ReplyHeader>()) + padded(KEYS_MAX * size_of::<SlabKey>());
+
+/// The piece is part of a push, and so waits for its worker's turn.
+pub(crate) const PUSHES: u32 = 1;
+/// The piece ends a push. It is answered, and its pulls are served, once the step is published.
+pub(crate) const ENDS_PUSH: u32 = 2;
+/// The worker found a bad gradient, and sends none.
+pub(crate) const REFUSES: u32 = 4;
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct RequestHeader {
+    pub(crate) sequence: u64,
+    pub(crate) samples: u64,
+    pub(crate) loss: f64,
+    pub(crate) flags: u32,
+    pub(crate) sections: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Verb {
+    Push,
+    Assign,
+    Pull,
+}
+
+impl Verb {
+    pub(crate) fn from_code(code: u32) -> Option<Self> {
+        [Self::Push, Self::Assign, Self::Pull].into_iter().find(|&verb| verb as u32 == code)
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct SectionHeader {
+    pub(crate) verb: u32,
+    pub(crate) table: u32,
+    pub(crate) count: u32,
+}
+
+/// The latest publication, and what follows it in the reply.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct ReplyHeader {
+    pub(crate) sequence: u64,
+    pub(crate) step: u64,
+    pub(crate) samples: u64,
+    pub(crate) loss: f64,
+    /// One more than the first rank that refused the step, or zero.
+    pub(crate) refused_by: u32,
+    pub(crate) keys: u32,
+}
+
+/// Announces the next slab of a table.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct SlabKey {
+    pub(crate) table: u32,
+    pub(crate) key: [u8; RemoteKey::BYTES],
+}
+
+#[inline]
+pub(crate) const fn padded(bytes: usize) -> usize {
+    bytes.next_multiple_of(ALIGNMENT)
+}
+
+/// How many items of `item_bytes` fit in `room`, if they take `parts` parts with at most one line of header.
+#[inline]
+pub(crate) fn fitting(room: usize, parts: usize, item_bytes: usize) -> usize {
+    room.saturating_sub(parts * ALIGNMENT) / item_bytes
+}
+
+/// A piece ended early, or named something that does not exist.
+#[derive(Debug)]
+pub(crate) struct Malformed(pub(crate) &'static str);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
+
+impl<'a> Reader<'a> {
+    #[inline]
+    pub(crate) fn value<T: Pod>(&mut self) -> Result<T, Malformed> {
+        Ok(self.slice(1)?[0])
+    }
+
+    #[inline]
+    pub(crate) fn slice<T: Pod>(&mut self, count: usize) -> Result<&'a [T], Malformed> {
+        let bytes =
+            self.0.get(..count.saturating_mul(size_of::<T>())).ok_or(Malformed("a piece is cut short"))?;
+        self.0 = self.0.get(padded(bytes.len())..).unwrap_or_default();
+        Ok(if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) })
+    }
+}
+
+/// Lays parts out in a buffer. Callers check for room.
+pub(crate) struct Writer<'a> {
+    rest: &'a mut [u8],
+    len: usize,
+}
+
+impl<'a> Writer<'a> {
+    pub(crate) fn new(buffer: &'a mut [u8]) -> Self {
+        Self { rest: buffer, len: 0 }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn room(&self) -> usize {
+        self.rest.len()
+    }
+
+    #[inline]
+    pub(crate) fn value<T: Pod>(&mut self) -> &'a mut T {
+        &mut self.slice(1)[0]
+    }
+
+    #[inline]
+    pub(crate) fn slice<T: Pod>(&mut self, count: usize) -> &'a mut [T] {
+        let bytes = count * size_of::<T>();
+        let part = self.rest.split_off_mut(..padded(bytes)).expect("room was checked");
+        self.len += part.len();
+        bytemuck::cast_slice_mut(&mut part[..bytes])
+    }
+}
