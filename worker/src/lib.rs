@@ -2,6 +2,7 @@
 
 mod batch;
 pub mod data;
+pub mod defaults;
 pub mod metrics;
 pub mod models;
 
