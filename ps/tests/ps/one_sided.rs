@@ -1,0 +1,123 @@
+//! Direct pulls from a shard in a process of its own, which can be stopped and killed.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use farpull_ps::{Client, Optimizer, Pull, PullPath, Push, Shard, ShardConfig, Table, TableSpec};
+use farpull_transport::{Endpoint, Transport};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+use crate::support::{Setup, config, pull};
+
+const SHARD_VARIABLE: &str = "FARPULL_TEST_SHARD";
+const DIM: usize = 25;
+
+struct ShardProcess {
+    child: Child,
+    address: String,
+}
+
+impl ShardProcess {
+    /// Runs the calling test again in a child, where this call serves instead.
+    fn start(transport: Transport, address: &str) -> Self {
+        if let Ok(address) = std::env::var(SHARD_VARIABLE) {
+            let shard =
+                Shard::bind(&Endpoint::new(config(transport)).unwrap(), &address, ShardConfig::default())
+                    .unwrap();
+            eprintln!("{}", shard.address());
+            std::process::exit(shard.serve().is_err().into());
+        }
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args([std::thread::current().name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
+        let mut child = command
+            .env(SHARD_VARIABLE, address)
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let address = BufReader::new(child.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        Self { child, address }
+    }
+
+    fn stop(&self) {
+        let pid = Pid::from_child(&self.child);
+        kill_process(pid, Signal::STOP).unwrap();
+        assert!(waitpid(Some(pid), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
+    }
+
+    /// Gives each id a row that is filled with that id, and has the client learn where it lies.
+    fn fill(&self, setup: &Setup, ids: &[u64]) -> (Client, Table) {
+        let mut client = setup.connect(std::slice::from_ref(&self.address), 0).unwrap();
+        let table = client.table(&TableSpec::new("t", DIM, Optimizer::sgd(1.0))).unwrap();
+        client.assign(Push::rows(table, ids, &rows_of(ids))).unwrap();
+        assert!(pull(&mut client, table, DIM, ids) == rows_of(ids));
+        (client, table)
+    }
+}
+
+impl Drop for ShardProcess {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+}
+
+fn rows_of(ids: &[u64]) -> Vec<f32> {
+    ids.iter().flat_map(|&id| [id as f32; DIM]).collect()
+}
+
+fn known_rows_are_read_from_a_stopped_shard(transport: Transport) {
+    let shard = ShardProcess::start(transport, "127.0.0.1:0");
+    let mut setup = Setup::new(transport, 1, 1).with_pull(PullPath::Direct);
+    setup.transport.peer_timeout = Duration::from_secs(if transport == Transport::Rdma { 12 } else { 5 });
+    let (mut client, table) = shard.fill(&setup, &Vec::from_iter(0..3000));
+    shard.stop();
+    let known = Vec::from_iter((0..3000).rev().step_by(7));
+    assert!(pull(&mut client, table, DIM, &known) == rows_of(&known));
+    assert_eq!(client.stats().rows_pulled_direct, known.len() as u64);
+
+    // An unknown id needs the shard, which proves that it really is stopped.
+    let error = client.pull(&mut [Pull::rows(table, &[3000], &mut [0.0; DIM])]).unwrap_err().to_string();
+    assert!(error.contains(&format!("shard 0: lost {}: no heartbeat", shard.address)), "{error}");
+}
+
+#[test]
+fn shm_reads_known_rows_from_a_stopped_shard() {
+    known_rows_are_read_from_a_stopped_shard(Transport::Shm);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn rdma_device_reads_known_rows_from_a_stopped_shard() {
+    known_rows_are_read_from_a_stopped_shard(Transport::Rdma);
+}
+
+fn remembered_slots_never_give_another_ids_row(transport: Transport) {
+    let setup = Setup::new(transport, 1, 1).with_pull(PullPath::Direct);
+    let mut ids = Vec::from_iter(0..500);
+    let shard = ShardProcess::start(transport, "127.0.0.1:0");
+    let (mut client, table) = shard.fill(&setup, &ids);
+    let address = shard.address.clone();
+    drop(shard);
+
+    let restarted = ShardProcess::start(transport, &address);
+    ids.reverse();
+    let _successor = restarted.fill(&setup, &ids);
+    let mut rows = vec![0.0; ids.len() * DIM];
+    let error = (0..2000).find_map(|_| {
+        std::thread::sleep(Duration::from_millis(10));
+        client.pull(&mut [Pull::rows(table, &ids, &mut rows)]).map(|()| assert!(rows == rows_of(&ids))).err()
+    });
+    assert!(error.unwrap().to_string().contains(&format!("lost {address}")));
+}
+
+#[test]
+fn a_restarted_shard_is_an_error_over_shm() {
+    remembered_slots_never_give_another_ids_row(Transport::Shm);
+}
+
+#[test]
+fn a_restarted_shard_is_an_error_over_tcp() {
+    remembered_slots_never_give_another_ids_row(Transport::Tcp);
+}
