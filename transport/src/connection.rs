@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use crate::batch::check_range;
 use crate::control::{MESSAGE_BYTES_MAX, Peer};
 use crate::link::Watch;
 use crate::state::{MESSAGE_WINDOW, Shared, State};
@@ -98,6 +99,16 @@ impl Connection {
         state.traffic.post(batch);
         self.shared.drive(&mut state, |link, traffic| link.submit(traffic));
         Ok(())
+    }
+
+    /// Writes from any memory, with no batch, if the link can finish that at once. Returns whether it did.
+    #[inline]
+    pub(crate) fn write_now(&mut self, to: Remote, offset: usize, bytes: &[u8]) -> Result<bool, Error> {
+        check_range("remote", offset as u64, bytes.len() as u64, to.len)?;
+        let mut state = self.shared.state.lock();
+        let link = state.link.as_mut().filter(|_| to.writable && to.connection == self.id);
+        // SAFETY: the key is this connection's and writable, and the range was checked.
+        Ok(link.is_some_and(|link| unsafe { link.write_now(to.index, offset, bytes) }))
     }
 
     /// Collects completions, notices and messages without blocking. Returns whether any are new.

@@ -34,6 +34,10 @@ pub enum Error {
     Lost { peer: String, cause: String },
     #[error("a transfer with {peer} was refused: {cause}")]
     Refused { peer: String, cause: String },
+    #[error("ranks disagree: {0}; make the same calls in the same order on every rank")]
+    Disagreement(String),
+    #[error("rank {rank} failed: {cause}")]
+    Rank { rank: usize, cause: String },
     #[error("waited {waited:?} for {what}")]
     Timeout { what: String, waited: Duration },
     #[error("{len} bytes at offset {offset} do not fit the {side} memory of {capacity} bytes")]

@@ -33,6 +33,7 @@
 //! ```
 
 mod batch;
+mod collective;
 mod config;
 mod connection;
 mod control;
@@ -49,6 +50,7 @@ mod tcp;
 mod waiter;
 
 pub use batch::{Batch, Span};
+pub use collective::{Element, Group, Reduction};
 pub use config::{Config, Secret, Transport};
 pub use connection::Connection;
 pub use control::Listener;

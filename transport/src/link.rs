@@ -45,6 +45,14 @@ pub(crate) trait Link: Send {
     /// Starts as much of `traffic.pending` as there is room and credit for.
     fn submit(&mut self, traffic: &mut Traffic) -> Result<(), LinkError>;
 
+    /// Copies `bytes` into the peer's memory before it returns, if the link can.
+    ///
+    /// # Safety
+    /// That key must be writable, and the range within it.
+    unsafe fn write_now(&mut self, _remote: u32, _offset: usize, _bytes: &[u8]) -> bool {
+        false
+    }
+
     /// Collects completions and notices, returns credits, and submits.
     fn progress(&mut self, traffic: &mut Traffic) -> Result<(), LinkError>;
 

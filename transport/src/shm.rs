@@ -196,6 +196,15 @@ impl Link for ShmLink {
         Ok(())
     }
 
+    unsafe fn write_now(&mut self, remote: u32, offset: usize, bytes: &[u8]) -> bool {
+        // Mapping a key, and refusing a stale one, is left to batches.
+        let mapping = self.mappings.get(remote as usize).and_then(Option::as_ref);
+        let Some(mapping) = mapping.filter(|mapping| mapping.is_live()) else { return false };
+        // SAFETY: the mapping has the length and access of the key, for which the caller vouches.
+        unsafe { bytes.as_ptr().copy_to_nonoverlapping(mapping.as_ptr().add(offset), bytes.len()) };
+        true
+    }
+
     fn progress(&mut self, traffic: &mut Traffic) -> Result<(), LinkError> {
         self.receive(traffic)?;
         if traffic.taken - self.reported >= NOTICE_WINDOW / 2 {

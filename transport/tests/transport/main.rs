@@ -2,6 +2,7 @@
 
 #[macro_use]
 mod conformance;
+mod collective;
 mod connecting;
 #[cfg(feature = "rdma")]
 mod rdma;

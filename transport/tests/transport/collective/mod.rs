@@ -1,0 +1,48 @@
+//! Collectives, with a thread for each rank.
+
+mod results;
+
+use std::time::Duration;
+
+use farpull_transport::{Config, Endpoint, Error, Group, Listener, Transport};
+
+use crate::support::{PATIENCE, config};
+
+/// A rank that has not joined yet.
+struct Candidate {
+    rank: usize,
+    host: u64,
+    endpoint: Endpoint,
+    listener: Listener,
+    addresses: Vec<String>,
+}
+
+impl Candidate {
+    fn join(self, timeout: Duration) -> Result<Group, Error> {
+        Group::join_on_host(&self.endpoint, self.rank, &self.addresses, self.listener, timeout, self.host)
+    }
+}
+
+/// Runs `body` once for each entry of `hosts`, and returns the outcomes in rank order.
+fn launch<R: Send>(
+    config: impl Fn(usize) -> Config,
+    hosts: &[u64],
+    body: impl Fn(Candidate) -> R + Sync,
+) -> Vec<R> {
+    let endpoints: Vec<_> = (0..hosts.len()).map(|rank| Endpoint::new(config(rank)).unwrap()).collect();
+    let listeners: Vec<_> = endpoints.iter().map(|each| each.listen("127.0.0.1:0").unwrap()).collect();
+    let addresses: Vec<_> = listeners.iter().map(|each| each.address().to_string()).collect();
+    std::thread::scope(|scope| {
+        let start = |(rank, (endpoint, listener))| {
+            let candidate =
+                Candidate { rank, host: hosts[rank], endpoint, listener, addresses: addresses.clone() };
+            scope.spawn(|| body(candidate))
+        };
+        let threads: Vec<_> = endpoints.into_iter().zip(listeners).enumerate().map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn on_every_rank<R: Send>(transport: Transport, hosts: &[u64], body: impl Fn(Group) -> R + Sync) -> Vec<R> {
+    launch(|_| config(transport), hosts, |candidate| body(candidate.join(PATIENCE).unwrap()))
+}
