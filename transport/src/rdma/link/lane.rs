@@ -44,7 +44,7 @@ pub(crate) struct Lane {
     pub(super) peer_rail: usize,
     pub(super) message_bytes_max: u64,
     pub(super) fabric: Arc<Fabric>,
-    queue_pair: ManuallyDrop<QueuePair>,
+    pub(super) queue_pair: ManuallyDrop<QueuePair>,
     completions: [ibv_wc; COMPLETIONS_PER_POLL],
     /// Tells our completions from those that an earlier life of the queue pair left behind.
     generation: u64,
@@ -299,7 +299,7 @@ impl Lane {
     }
 
     /// Sleeps on the completion channel until every request is back, one fails, or the deadline passes.
-    fn collect_until(
+    pub(super) fn collect_until(
         &mut self,
         deadline: Instant,
         mut hear: impl FnMut(u32) -> Result<(), LinkError>,

@@ -7,6 +7,8 @@
 mod chain;
 mod lane;
 mod staging;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::os::fd::AsRawFd;

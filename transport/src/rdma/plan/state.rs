@@ -75,6 +75,11 @@ impl Event {
             _ => return None,
         })
     }
+
+    /// A drained send queue is only the device's answer to a move to SQD.
+    pub(crate) fn ends_a_link(self) -> bool {
+        self != Self::SendQueueDrained
+    }
 }
 
 impl QpState {
@@ -122,9 +127,7 @@ impl QpState {
     /// The state in which the device has left a queue pair by the time it reports `event`.
     pub(crate) fn after(self, event: Event) -> Self {
         match (self, event) {
-            (Self::Reset, _) | (_, Event::PortDown) => self,
-            (Self::Rts, Event::SendQueueDrained) => Self::Sqd,
-            (_, Event::SendQueueDrained) => self,
+            (Self::Reset, _) | (_, Event::PortDown | Event::SendQueueDrained) => self,
             _ => Self::Error,
         }
     }
@@ -158,7 +161,7 @@ impl fmt::Display for Event {
             Self::QpFatal => "the queue pair failed",
             Self::QpBadRequest => "the peer sent an invalid request",
             Self::QpAccessViolation => "the peer used a key or range that it was not given",
-            Self::SendQueueDrained => "the send queue was paused",
+            Self::SendQueueDrained => "the send queue has drained",
             Self::DeviceFatal => "the device failed",
             Self::PortDown => "the port went down",
         })
@@ -211,7 +214,7 @@ mod tests {
     fn events_move_the_state_as_the_device_does() {
         assert_eq!(Rts.after(Event::QpAccessViolation), Error);
         assert_eq!(Rts.after(Event::CqOverrun), Error);
-        assert_eq!(Rts.after(Event::SendQueueDrained), Sqd);
+        assert_eq!(Sqd.after(Event::SendQueueDrained), Sqd);
         assert_eq!(Error.after(Event::SendQueueDrained), Error);
         assert_eq!(Rts.after(Event::PortDown), Rts);
         assert_eq!(Reset.after(Event::QpFatal), Reset);

@@ -15,6 +15,9 @@ use super::{HostSpec, SimulatedNetwork};
 use crate::rdma::link::SHAPE;
 use crate::rdma::verbs::{Device, Host, QueuePair, Zeroed};
 
+/// Keeps the bare loop in the first-level cache too.
+const CHAIN_MAX: usize = 128;
+
 /// The id of the last signalled request, or 0. It stands for all before it.
 pub(super) type Completed = AtomicU64;
 
@@ -58,22 +61,26 @@ pub struct BareLoop {
 }
 
 impl BareLoop {
-    /// For chains of `length` requests.
-    pub fn new(length: usize) -> Self {
+    /// Opens a NIC of its own.
+    #[expect(clippy::new_without_default, reason = "it starts a thread")]
+    pub fn new() -> Self {
         let spec = HostSpec { does_nothing: true, ..HostSpec::default() };
         let host: Arc<dyn Host> = Arc::new(SimulatedNetwork::new(0).host(spec));
         let device = Device::open_all(&host, |_| true).remove(0).1.expect("a simulated device opens");
         Self {
             queue_pair: QueuePair::new(&device, SHAPE).expect("a simulated device has queue pairs"),
-            requests: (0..length).map(|_| Zeroed::zeroed()).collect(),
-            entries: vec![Zeroed::zeroed(); length],
+            requests: (0..CHAIN_MAX).map(|_| Zeroed::zeroed()).collect(),
+            entries: vec![Zeroed::zeroed(); CHAIN_MAX],
             completion: [Zeroed::zeroed()],
         }
     }
 
-    /// Reads `bytes` at each of `offsets`, which must be as many as the chain is long.
+    /// Reads `bytes` at each of `offsets`.
     pub fn run(&mut self, offsets: &[u64], bytes: u32) {
-        assert_eq!(offsets.len(), self.requests.len());
+        offsets.chunks(CHAIN_MAX).for_each(|offsets| self.run_chain(offsets, bytes));
+    }
+
+    fn run_chain(&mut self, offsets: &[u64], bytes: u32) {
         let first = self.requests.as_mut_ptr();
         for (index, ((request, entry), &offset)) in
             self.requests.iter_mut().zip(&mut self.entries).zip(offsets).enumerate()
@@ -84,7 +91,7 @@ impl BareLoop {
             (request.opcode, request.send_flags) = (ibv_wr_opcode::IBV_WR_RDMA_READ, 0);
             request.wr.rdma = rdma_t { remote_addr: offset, rkey: 1 };
         }
-        let last = self.requests.last_mut().expect("a chain has a request");
+        let last = &mut self.requests[offsets.len() - 1];
         (last.next, last.send_flags) = (null_mut(), ibv_send_flags::IBV_SEND_SIGNALED.0);
         // SAFETY: the chain is terminated, and this NIC touches no memory.
         unsafe { self.queue_pair.post(self.requests.as_mut_ptr(), &mut null_mut()) }

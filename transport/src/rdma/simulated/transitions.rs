@@ -44,6 +44,10 @@ impl World {
             (_, IBV_QPS_RTR) => self.route(id, new)?,
             (IBV_QPS_RTR, IBV_QPS_RTS) => self.start_sending(id, new)?,
             (_, IBV_QPS_RESET) => self.reset(id),
+            (_, IBV_QPS_SQD) => {
+                let (context, address) = (self.queue_pair(id).context, self.queue_pair(id).address);
+                self.raise(context, rdma_sys::ibv_event_type::IBV_EVENT_SQ_DRAINED, address);
+            }
             _ => self.mark_busy(id),
         }
         self.queue_pair(id).state = to;

@@ -54,7 +54,9 @@ impl Device {
     /// Moves each queue pair that is hit to Error. The flush wakes its thread, which would otherwise
     /// sit out every retry on a dead port.
     fn deliver(&self, event: Event, element: usize) {
-        for watch in self.watches().iter().filter(|watch| watch.is_hit_by(event, element)) {
+        for watch in
+            self.watches().iter().filter(|watch| event.ends_a_link() && watch.is_hit_by(event, element))
+        {
             watch.first_event.get_or_init(|| event);
             let mut change = ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..Zeroed::zeroed() };
             let mask = ibv_qp_attr_mask::IBV_QP_STATE.0 as i32;
