@@ -206,6 +206,13 @@ impl Batch {
         &self.0.segments[operation.segments.start as usize..operation.segments.end as usize]
     }
 
+    /// The segments of this operation and then of every later one, in order.
+    #[cfg(feature = "rdma")]
+    #[inline]
+    pub(crate) fn segments_from(&self, operation: &Operation) -> &[Segment] {
+        &self.0.segments[operation.segments.start as usize..]
+    }
+
     #[inline]
     pub(crate) fn memory(&self, segment: &Segment) -> &Arc<Memory> {
         &self.0.memories[segment.memory as usize]

@@ -63,22 +63,23 @@ impl Chain {
     }
 
     /// Adds requests of one list entry each, while there is room and `describe` gives one. Returns how many.
-    #[inline]
+    #[inline(always)]
     pub(super) fn extend<T>(
         &mut self,
-        items: &[T],
-        mut describe: impl FnMut(&T) -> Option<(Target, ibv_sge)>,
+        items: impl Iterator<Item = T>,
+        describe: impl Fn(T) -> Option<(Target, ibv_sge)>,
     ) -> usize {
         let places = self.requests[self.len..].iter_mut().zip(&mut self.entries[self.entries_used..]);
         let (first_id, inline_bytes) = (self.first_id + self.len as u64, self.inline_bytes);
-        let mut count = 0;
+        let mut id = first_id;
         for ((request, entry), item) in places.zip(items) {
             let Some((target, local)) = describe(item) else { break };
             *entry = local;
-            fill(request, first_id + count as u64, target, u64::from(local.length) <= inline_bytes);
+            fill(request, id, target, u64::from(local.length) <= inline_bytes);
             (request.sg_list, request.num_sge) = (entry, 1);
-            count += 1;
+            id += 1;
         }
+        let count = (id - first_id) as usize;
         self.len += count;
         self.entries_used += count;
         count

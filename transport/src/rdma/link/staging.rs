@@ -6,6 +6,7 @@ use super::chain::Target;
 use super::lane::Lane;
 use crate::batch::{Operation, Segment, Verb};
 use crate::link::LinkError;
+use crate::memory::RAILS_MAX;
 use crate::rdma::fabric::Fabric;
 use crate::{Batch, RemoteKey};
 
@@ -41,7 +42,8 @@ impl Cursor {
                 return Ok(false);
             }
             let rest = &operations[self.operation..];
-            match stage_simple(batch, &rest[..room.min(rest.len())], remotes, lane) {
+            let stage_run = if operation.verb == Verb::Read { stage_run::<true> } else { stage_run::<false> };
+            match stage_run(batch, &rest[..room.min(rest.len())], remotes, lane) {
                 0 => {
                     self.stage_piece(batch, remotes, lane, if is_striped { STRIPE_BYTES } else { u64::MAX })?
                 }
@@ -102,25 +104,29 @@ impl Cursor {
     }
 }
 
-/// The hot path: stages the leading operations that are short and have one segment. Returns how many.
-#[inline]
-fn stage_simple(batch: &Batch, operations: &[Operation], remotes: &[RemoteKey], lane: &mut Lane) -> usize {
-    let (bytes_max, rail, peer_rail) = (STRIPE_BYTES.min(lane.message_bytes_max), lane.rail, lane.peer_rail);
-    let (fabric, mut has_reads) = (&*lane.fabric, false);
-    let (mut memory, mut lkey) = (u32::MAX, 0);
-    let count = lane.chain.extend(operations, |operation| {
-        let [segment] = batch.segments(operation) else { return None };
-        if operation.len > bytes_max {
+/// The hot path: stages the leading operations that are short, have one segment each, and share their verb
+/// and their local memory. Returns how many. It is a function of its own so that it has every register.
+#[inline(never)]
+fn stage_run<const READS: bool>(
+    batch: &Batch,
+    operations: &[Operation],
+    remotes: &[RemoteKey],
+    lane: &mut Lane,
+) -> usize {
+    let verb = if READS { Verb::Read } else { Verb::Write };
+    let segments = batch.segments_from(&operations[0]);
+    let Some(lkey) = local_key(batch, &segments[0], &lane.fabric, lane.rail) else { return 0 };
+    let (memory, bytes_max) = (segments[0].memory, STRIPE_BYTES.min(lane.message_bytes_max));
+    let peer_rail = lane.peer_rail % RAILS_MAX;
+    let count = lane.chain.extend(operations.iter().zip(segments), |(operation, segment)| {
+        let is_whole = segment.len as u64 == operation.len;
+        if !is_whole || operation.len > bytes_max || operation.verb != verb || segment.memory != memory {
             return None;
         }
-        if segment.memory != memory {
-            (memory, lkey) = (segment.memory, local_key(batch, segment, fabric, rail)?);
-        }
-        has_reads |= operation.verb == Verb::Read;
         let local = ibv_sge { addr: segment.start as u64, length: operation.len as u32, lkey };
-        Some((target(operation, remotes, peer_rail)?, local))
+        Some((Target { verb, ..target(operation, remotes, peer_rail)? }, local))
     });
-    lane.note_reads(has_reads);
+    lane.note_reads(READS && count > 0);
     count
 }
 
