@@ -1,0 +1,67 @@
+# Each target installs what it needs: Debian packages, and Python packages into .venv. Rust must be there.
+
+CARGO_TARGET_DIR ?= target
+FARPULL := $(CARGO_TARGET_DIR)/release/farpull
+PYTHON := .venv/bin/python
+MOVIELENS := build/movielens
+DEMO := train --model deepfm --workers 2 --shards 2
+
+BUILD_PACKAGES := build-essential pkg-config libclang-dev libibverbs-dev librdmacm-dev
+LAB_PACKAGES := qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers
+PEER_PACKAGES := redis-server perftest ucx-utils openmpi-bin libopenmpi-dev
+
+.PHONY: build demo demo-rdma test test-rust test-python test-rdma lint bench build-packages lab-packages
+.NOTPARALLEL:
+
+build: build-packages
+	cargo build --release --locked -p farpull --features rdma
+
+demo: build $(MOVIELENS)/train.csv.gz
+	$(FARPULL) $(DEMO) --data $(MOVIELENS)/train.csv.gz --test $(MOVIELENS)/test.csv.gz --out build/model
+
+demo-rdma: build lab-packages $(MOVIELENS)/train.csv.gz
+	demo/rdma $(FARPULL) $(DEMO) --data $(MOVIELENS)/train.csv.gz --test $(MOVIELENS)/test.csv.gz --max-steps 50
+
+test: test-rust test-python test-rdma
+
+test-rust: build-packages
+	cargo test --locked --workspace --all-features
+
+test-python: test-rust .venv/tests
+	FARPULL_BIN=$(abspath $(CARGO_TARGET_DIR))/debug/farpull $(PYTHON) -m pytest -q tests
+
+test-rdma: build-packages lab-packages
+	lab/test --locked --workspace --all-features
+
+lint: build-packages .venv/tests
+	scripts/install-packages shellcheck
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	cargo clippy --locked -p farpull -- -D warnings
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	git grep -l --untracked '^#!/usr/bin/env bash' | xargs shellcheck
+
+bench: build-packages lab-packages .venv/tests
+	scripts/install-packages $(PEER_PACKAGES)
+	cargo build --release --locked -p farpull -p farpull-benches --all-features
+	$(PYTHON) benches/peers/run.py $(ONLY)
+
+build-packages:
+	@command -v cargo >/dev/null || { echo "Install Rust 1.89 or later first: https://rustup.rs" >&2; exit 1; }
+	@scripts/install-packages $(BUILD_PACKAGES)
+
+lab-packages:
+	@scripts/install-packages $(LAB_PACKAGES)
+
+$(MOVIELENS)/train.csv.gz: | .venv/demo
+	$(PYTHON) demo/movielens.py $(MOVIELENS)
+
+.venv/%: %/requirements.txt | .venv/bin/pip
+	$(PYTHON) -m pip install -q -r $<
+	@touch $@
+
+.venv/bin/pip:
+	@python3 -c 'import ensurepip' 2>/dev/null || scripts/install-packages python3-venv
+	python3 -m venv .venv

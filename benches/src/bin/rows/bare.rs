@@ -1,0 +1,98 @@
+//! The fastest plain single-thread loops that we can write for a pull and a push: a flat hash table and
+//! flat rows on huge pages, everything prefetched, and no growth, no second process, no check of any kind.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use farpull_kernels::cpu::prefetch;
+use farpull_transport::Pages;
+
+use crate::{DIM, EPS, LR};
+
+const AHEAD: usize = 32;
+
+type Row = [f32; DIM];
+
+pub struct Bare {
+    /// Pairs of id and row number plus one, at most a quarter full.
+    cells: Pages,
+    shift: u32,
+    weights: Pages,
+    squares: Pages,
+    slots: Vec<usize>,
+}
+
+impl Bare {
+    pub fn new(ids: &[u64]) -> Self {
+        let cells = (4 * ids.len()).next_power_of_two();
+        let pages = |bytes| {
+            let mut pages = Pages::new(bytes).expect("memory for the bare table");
+            pages.fill(0);
+            pages
+        };
+        let (weights, squares) = (pages(ids.len() * size_of::<Row>()), pages(ids.len() * size_of::<Row>()));
+        let mut bare =
+            Self { cells: pages(cells * 16), shift: 64 - cells.ilog2(), weights, squares, slots: Vec::new() };
+        for (row, &id) in (1..).zip(ids) {
+            let home = bare.home(id);
+            let table: &mut [[u64; 2]] = cast_slice_mut(&mut bare.cells);
+            let free = (home..).map(|cell| cell % cells).find(|&cell| table[cell][1] == 0).expect("room");
+            table[free] = [id, row];
+        }
+        bare
+    }
+
+    #[inline(always)]
+    fn home(&self, id: u64) -> usize {
+        (id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift) as usize
+    }
+
+    #[inline(always)]
+    fn find(&mut self, ids: &[u64]) {
+        let cells: &[[u64; 2]] = cast_slice(&self.cells);
+        self.slots.resize(ids.len(), 0);
+        for (index, &id) in ids.iter().enumerate() {
+            if let Some(&later) = ids.get(index + AHEAD) {
+                prefetch(&cells[self.home(later)][..1]);
+            }
+            let mut cell = self.home(id);
+            while cells[cell][0] != id {
+                cell = (cell + 1) & (cells.len() - 1);
+            }
+            self.slots[index] = cells[cell][1] as usize - 1;
+        }
+    }
+
+    pub fn pull(&mut self, ids: &[u64], out: &mut [f32]) {
+        self.find(ids);
+        let weights: &[Row] = cast_slice(&self.weights);
+        for (index, row) in cast_slice_mut::<_, Row>(out).iter_mut().enumerate() {
+            if let Some(&later) = self.slots.get(index + AHEAD) {
+                prefetch(&weights[later]);
+            }
+            *row = weights[self.slots[index]];
+        }
+    }
+
+    pub fn push(&mut self, ids: &[u64], gradients: &[f32]) {
+        self.find(ids);
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || {
+                let weights: &mut [Row] = cast_slice_mut(&mut self.weights);
+                let squares: &mut [Row] = cast_slice_mut(&mut self.squares);
+                for (index, gradient) in cast_slice::<_, Row>(gradients).iter().enumerate() {
+                    if let Some(&later) = self.slots.get(index + AHEAD / 2) {
+                        prefetch(&weights[later]);
+                        prefetch(&squares[later]);
+                    }
+                    let slot = self.slots[index];
+                    for ((weight, square), gradient) in
+                        weights[slot].iter_mut().zip(&mut squares[slot]).zip(gradient)
+                    {
+                        *square += gradient * gradient;
+                        *weight -= LR * gradient / (square.sqrt() + EPS);
+                    }
+                }
+            },
+        );
+    }
+}
