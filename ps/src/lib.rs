@@ -29,6 +29,7 @@ mod error;
 mod hash;
 mod index;
 mod placement;
+pub mod saved;
 mod shard;
 mod spec;
 mod wire;

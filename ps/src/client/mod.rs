@@ -154,6 +154,11 @@ impl Client {
         Ok(())
     }
 
+    /// The settings in use.
+    pub fn config(&self) -> &ClientConfig {
+        &self.config
+    }
+
     /// What this client has done so far.
     pub fn stats(&self) -> Stats {
         self.stats

@@ -1,0 +1,118 @@
+//! A job's claim on a directory, and the one rename that replaces the model in it.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use super::{Error, FILE_NAME, MAGIC};
+
+const DRAFT_NAME: &str = "model.farpull.draft";
+
+/// A directory that only this job may save in. Dropping it unpublished leaves the earlier model as it was.
+///
+/// The claim is a lock on the draft, so it ends with the process, however that ends.
+#[derive(Debug)]
+pub struct Destination {
+    directory: PathBuf,
+    draft: File,
+    made_directory: bool,
+}
+
+impl Destination {
+    /// Makes `directory` if need be, and checks that a model can be written there.
+    pub fn claim(directory: &Path) -> Result<Self, Error> {
+        let unwritable =
+            |cause: io::Error| Error::Unwritable { path: directory.into(), cause: cause.to_string() };
+        if directory.as_os_str().is_empty() || directory.is_file() {
+            return Err(unwritable(io::Error::other("it is not a directory")));
+        }
+        let made_directory = !directory.exists();
+        fs::create_dir_all(directory).map_err(unwritable)?;
+        check_replaceable(directory, FILE_NAME)
+            .and(check_replaceable(directory, DRAFT_NAME))
+            .map_err(unwritable)?;
+        let draft = lock(&directory.join(DRAFT_NAME)).map_err(unwritable)?;
+        let draft = draft.ok_or_else(|| Error::Taken { path: directory.into() })?;
+        let mut destination = Self { directory: directory.into(), draft, made_directory };
+        // A disk that is already full shows now, not after training.
+        destination
+            .draft
+            .set_len(0)
+            .and_then(|()| destination.draft.write_all(&MAGIC))
+            .map_err(unwritable)?;
+        Ok(destination)
+    }
+
+    /// The file for a [`Writer`](super::Writer), which may be in another process.
+    pub fn draft(&self) -> PathBuf {
+        self.directory.join(DRAFT_NAME)
+    }
+
+    /// Makes the finished draft the directory's model, durably.
+    pub fn publish(self) -> Result<(), Error> {
+        let model = self.directory.join(FILE_NAME);
+        fs::rename(self.draft(), &model).map_err(|cause| Error::write(&model, cause))?;
+        let parent = self.made_directory.then(|| self.directory.join(".."));
+        for directory in [Some(self.directory.clone()), parent].into_iter().flatten() {
+            // Some file systems cannot sync a directory. The model is in place either way.
+            if let Err(cause) = File::open(&directory).and_then(|directory| directory.sync_all()) {
+                tracing::warn!("cannot sync {directory:?}, so a power cut may yet undo the save: {cause}");
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Destination {
+    fn drop(&mut self) {
+        // Once published, that name may be another job's draft.
+        if is_at(&self.draft, &self.draft()) {
+            _ = fs::remove_file(self.draft());
+            if self.made_directory {
+                // Fails, as it should, if anything else was put there.
+                _ = fs::remove_dir(&self.directory);
+            }
+        }
+    }
+}
+
+/// Passes if there is no such file, or it begins as ours do.
+fn check_replaceable(directory: &Path, name: &str) -> io::Result<()> {
+    let (path, mut head) = (directory.join(name), Vec::new());
+    let is_ours = fs::metadata(&path).and_then(|metadata| {
+        Ok(metadata.is_file() && {
+            File::open(&path)?.take(MAGIC.len() as u64).read_to_end(&mut head)?;
+            MAGIC.starts_with(&head)
+        })
+    });
+    match is_ours {
+        Ok(false) => {
+            Err(io::Error::other(format!("its {name} is not a farpull model, and would be replaced")))
+        }
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Returns `None` if another job holds the lock.
+fn lock(path: &Path) -> io::Result<Option<File>> {
+    let file =
+        File::options().write(true).create(true).truncate(false).custom_flags(libc::O_NOFOLLOW).open(path)?;
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => return Ok(None),
+        Err(TryLockError::Error(cause)) => {
+            tracing::warn!("cannot lock {path:?}, so see that no other job saves there: {cause}");
+        }
+    }
+    // Another job may have published this very file between the opening and the locking.
+    Ok(is_at(&file, path).then_some(file))
+}
+
+fn is_at(file: &File, path: &Path) -> bool {
+    match (file.metadata(), fs::symlink_metadata(path)) {
+        (Ok(ours), Ok(named)) => (ours.dev(), ours.ino()) == (named.dev(), named.ino()),
+        _ => false,
+    }
+}
