@@ -5,5 +5,6 @@ pub mod data;
 pub mod defaults;
 pub mod metrics;
 pub mod models;
+pub mod train;
 
 pub use batch::{Batch, Shape};

@@ -1,0 +1,117 @@
+//! Why a command failed, and what that means for its exit status.
+
+use std::process::ExitCode;
+
+use farpull_ps::{Error as PsError, saved};
+use farpull_transport::Error as TransportError;
+use farpull_worker::data::DataError;
+use farpull_worker::train::Error as TrainError;
+use serde::{Deserialize, Serialize};
+
+use crate::console;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub kind: Kind,
+    pub message: String,
+}
+
+/// In order of how likely each is to be the first cause of a job's end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Kind {
+    /// This signal told the command to stop.
+    Interrupted(i32),
+    /// The user's arguments or files are wrong.
+    Input,
+    /// Anything else that went wrong in this process.
+    System,
+    /// A peer vanished or fell silent.
+    PeerLost,
+    /// A peer passed on a failure.
+    Hearsay,
+}
+
+impl Failure {
+    pub fn new(kind: Kind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    pub fn input(message: impl ToString) -> Self {
+        Self::new(Kind::Input, message)
+    }
+
+    pub fn system(message: impl ToString) -> Self {
+        Self::new(Kind::System, message)
+    }
+
+    /// Prints the message, and gives the exit status.
+    pub fn exit(self) -> ExitCode {
+        console::note(&format!("error: {}", self.message));
+        if let Kind::Interrupted(signal) = self.kind {
+            // A shell stops its script only if the command dies of the signal.
+            _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
+        ExitCode::from(if self.kind == Kind::Input { 2 } else { 1 })
+    }
+}
+
+impl Kind {
+    fn of_transport(error: &TransportError) -> Self {
+        use TransportError::*;
+        match error {
+            Config(_) | Listen { .. } | WrongSecret { .. } | Version { .. } => Self::Input,
+            Connect { .. } | Lost { .. } | Timeout { .. } => Self::PeerLost,
+            Closed { .. } | Aborted { .. } | Rank { .. } => Self::Hearsay,
+            _ => Self::System,
+        }
+    }
+
+    fn of_input(is_bad: bool) -> Self {
+        if is_bad { Self::Input } else { Self::System }
+    }
+}
+
+impl From<TransportError> for Failure {
+    fn from(error: TransportError) -> Self {
+        Self::new(Kind::of_transport(&error), error)
+    }
+}
+
+impl From<PsError> for Failure {
+    fn from(error: PsError) -> Self {
+        let kind = match &error {
+            PsError::Invalid(_) => Kind::Input,
+            PsError::Shard { cause, .. } | PsError::Worker { cause, .. } | PsError::Transport(cause) => {
+                Kind::of_transport(cause)
+            }
+            PsError::Timeout { .. } => Kind::PeerLost,
+            PsError::WorkerLeft { .. } => Kind::Hearsay,
+            _ => Kind::System,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<saved::Error> for Failure {
+    fn from(error: saved::Error) -> Self {
+        Self::new(Kind::of_input(error.is_bad_input()), error)
+    }
+}
+
+impl From<DataError> for Failure {
+    fn from(error: DataError) -> Self {
+        Self::new(Kind::of_input(error.is_bad_input()), error)
+    }
+}
+
+impl From<TrainError> for Failure {
+    fn from(error: TrainError) -> Self {
+        match error {
+            TrainError::Settings(_) | TrainError::Model(_) => Self::input(error),
+            TrainError::Data(error) => error.into(),
+            TrainError::Parameters(error) => error.into(),
+            TrainError::Saved(error) => error.into(),
+            _ => Self::system(error),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The `farpull` command; `docs/training.md` is the manual.
+
+mod console;
+mod failure;
+mod launch;
+mod network;
+mod predict;
+mod secret;
+mod shard;
+mod train;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// Train click models on a parameter server, over RDMA, shared memory or TCP.
+#[derive(Parser)]
+#[command(name = "farpull", version, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train a model, with workers and shards as processes of this host
+    Train(Box<train::Args>),
+    /// Print a saved model's probability for each row, in input order
+    Predict(predict::Args),
+    /// Serve as one shard of one job, for workers on other hosts
+    Shard(shard::Args),
+    /// A shard of `train`. Its orders come on standard input.
+    #[command(hide = true)]
+    LocalShard { number: usize },
+    /// A worker of `train`. Its orders come on standard input.
+    #[command(hide = true)]
+    LocalWorker { rank: usize },
+}
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    raise_open_file_limit();
+    let is_child = matches!(command, Command::LocalShard { .. } | Command::LocalWorker { .. });
+    console::send_logs_to(if is_child { launch::report_log } else { console::note });
+    let outcome = match command {
+        Command::Train(args) => train::run(&args),
+        Command::Predict(args) => predict::run(&args),
+        Command::Shard(args) => shard::run(&args),
+        Command::LocalShard { number } => return launch::run_child(|orders| train::serve(number, orders)),
+        Command::LocalWorker { rank } => return launch::run_child(|orders| train::work(rank, orders)),
+    };
+    outcome.map_or_else(failure::Failure::exit, |()| ExitCode::SUCCESS)
+}
+
+/// Every connection and shared region takes descriptors, and the usual soft limit is 1,024.
+fn raise_open_file_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If this fails and descriptors run out, that error names the limit.
+    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

@@ -1,0 +1,208 @@
+//! The flags of `farpull train`.
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use farpull_ps::{Optimizer, PullPath};
+use farpull_worker::data::Options;
+use farpull_worker::defaults::{ADAGRAD_EPS, ADAM_LRS, BATCH_SIZE, EPOCHS};
+use farpull_worker::models::ModelKind;
+use farpull_worker::train::Settings;
+
+use crate::network::NetworkArgs;
+use crate::secret::SecretArgs;
+use crate::shard::{ShardArgs, count};
+
+/// Below this, a second wait in every step costs more than the shards' work on the dense parameters.
+const ALL_REDUCE_FROM_FLOATS: usize = 1 << 14;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    pub data: DataArgs,
+    #[command(flatten)]
+    pub training: TrainingArgs,
+
+    /// Save the model in this directory
+    #[arg(long, value_name = "DIR", help_heading = "Output")]
+    pub out: Option<PathBuf>,
+    /// Print the result as one JSON object
+    #[arg(long, help_heading = "Output")]
+    pub json: bool,
+
+    #[command(flatten)]
+    pub job: JobArgs,
+    #[command(flatten)]
+    pub network: NetworkArgs,
+    #[command(flatten)]
+    pub secret: SecretArgs,
+}
+
+#[derive(Debug, Clone, clap::Args)]
+#[command(next_help_heading = "Data")]
+pub struct DataArgs {
+    /// Training files: CSV or TSV with a header, or libsvm; plain or gzip
+    #[arg(long, required = true, num_args = 1.., value_name = "PATH")]
+    pub data: Vec<PathBuf>,
+    /// Files to score after training
+    #[arg(long, num_args = 1.., value_name = "PATH")]
+    pub test: Vec<PathBuf>,
+    /// The column of labels [default: label or click]
+    #[arg(long, value_name = "COLUMN")]
+    label: Option<String>,
+    /// Columns to leave out
+    #[arg(long, num_args = 1.., value_name = "COLUMN")]
+    ignore: Vec<String>,
+    /// Columns of whole numbers that are quantities, not categories
+    #[arg(long, num_args = 1.., value_name = "COLUMN")]
+    numeric: Vec<String>,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Training", allow_negative_numbers = true)]
+pub struct TrainingArgs {
+    /// Logistic regression, a factorization machine, or that plus a perceptron
+    #[arg(long, default_value = "deepfm")]
+    model: ModelName,
+    /// Values in an embedding [default: 16]
+    #[arg(long, value_name = "N")]
+    dim: Option<usize>,
+    /// The widths of the perceptron's layers [default: 64,32]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    hidden: Option<Vec<usize>>,
+    /// The penalty on each use of an embedding
+    #[arg(long, value_name = "X")]
+    l2: Option<f32>,
+    /// The update rule
+    #[arg(long, default_value = "adagrad", value_name = "NAME")]
+    optimizer: OptimizerName,
+    /// The learning rate of the ids' rows
+    #[arg(long, value_name = "X")]
+    lr: Option<f32>,
+    /// The learning rate of all other parameters
+    #[arg(long, value_name = "X")]
+    dense_lr: Option<f32>,
+    /// Rows in a step, over all workers
+    #[arg(long, default_value_t = BATCH_SIZE, value_name = "GLOBAL")]
+    batch_size: usize,
+    /// Passes over the data
+    #[arg(long, default_value_t = EPOCHS.into(), value_name = "N")]
+    epochs: u64,
+    /// Stop after this many steps
+    #[arg(long, value_name = "N")]
+    max_steps: Option<u64>,
+    /// Decides the first values and the order of the rows
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    seed: u64,
+    /// Take the rows in file order
+    #[arg(long)]
+    no_shuffle: bool,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Job")]
+pub struct JobArgs {
+    /// Worker processes
+    #[arg(long, default_value_t = 2, value_name = "N", value_parser = count(256))]
+    pub workers: usize,
+    /// Shard processes
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(256))]
+    pub shards: usize,
+    #[command(flatten)]
+    pub shard: ShardArgs,
+    /// Use shards that `farpull shard` started, and start none
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
+    #[arg(conflicts_with_all = ["shards", "shard_threads", "memory_limit"])]
+    pub connect: Vec<String>,
+    /// Whether workers read rows themselves, or shards send them
+    #[arg(long, default_value_t, value_name = "auto|direct|gathered")]
+    pub pull: PullPath,
+    /// Whether dense gradients go through the shards or by all-reduce
+    #[arg(long, default_value = "auto")]
+    pub dense: DensePath,
+    /// Every step waits for every worker
+    #[arg(long, default_value = "sync", value_name = "MODE", value_parser = ["sync"])]
+    consistency: String,
+    /// Where workers compute
+    #[arg(long, default_value = "auto", value_parser = ["auto", "cpu"])]
+    device: String,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum DensePath {
+    Ps,
+    Allreduce,
+    Auto,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum ModelName {
+    Lr,
+    Fm,
+    Deepfm,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum OptimizerName {
+    Sgd,
+    Adagrad,
+    RowwiseAdagrad,
+    Adam,
+    Ftrl,
+}
+
+impl DataArgs {
+    pub fn options(&self) -> Options {
+        Options { label: self.label.clone(), ignore: self.ignore.clone(), numeric: self.numeric.clone() }
+    }
+}
+
+impl TrainingArgs {
+    /// The model's defaults, with the flags over them.
+    pub fn settings(&self) -> Settings {
+        let mut settings = Settings::new(match self.model {
+            ModelName::Lr => ModelKind::Lr,
+            ModelName::Fm => ModelKind::Fm,
+            ModelName::Deepfm => ModelKind::DeepFm,
+        });
+        (settings.optimizer, settings.dense_optimizer) = self.optimizer.rules(&settings);
+        settings.optimizer = settings.optimizer.with_lr(self.lr.unwrap_or(settings.optimizer.lr()));
+        settings.dense_optimizer =
+            settings.dense_optimizer.with_lr(self.dense_lr.unwrap_or(settings.dense_optimizer.lr()));
+        settings.model.dim = self.dim.unwrap_or(settings.model.dim);
+        settings.model.hidden = self.hidden.clone().unwrap_or(settings.model.hidden);
+        settings.model.l2 = self.l2.unwrap_or(settings.model.l2);
+        (settings.batch_size, settings.epochs) = (self.batch_size, self.epochs);
+        (settings.max_steps, settings.seed, settings.shuffle) = (self.max_steps, self.seed, !self.no_shuffle);
+        settings
+    }
+}
+
+impl DensePath {
+    /// The order of a sum differs between the paths, so the choice must not depend on the machine.
+    pub fn is_all_reduce(self, dense_len: usize, workers: usize) -> bool {
+        match self {
+            Self::Ps => false,
+            Self::Allreduce => true,
+            Self::Auto => workers == 1 || dense_len >= ALL_REDUCE_FROM_FLOATS,
+        }
+    }
+}
+
+impl OptimizerName {
+    /// The rule for rows and the rule for dense parameters, at rates that suit it.
+    fn rules(self, defaults: &Settings) -> (Optimizer, Optimizer) {
+        let (lr, dense_lr) = (defaults.optimizer.lr(), defaults.dense_optimizer.lr());
+        let ftrl = |lr| Optimizer::Ftrl { lr, beta: ADAGRAD_EPS, l1: 0.0, l2: 0.0 };
+        match self {
+            Self::Sgd => (Optimizer::sgd(1.0), Optimizer::sgd(0.05)),
+            Self::Adagrad => (defaults.optimizer, defaults.dense_optimizer),
+            // Dense parameters have no rows.
+            Self::RowwiseAdagrad => {
+                (Optimizer::RowwiseAdagrad { lr, eps: ADAGRAD_EPS }, defaults.dense_optimizer)
+            }
+            Self::Adam => (Optimizer::adam(ADAM_LRS.0), Optimizer::adam(ADAM_LRS.1)),
+            Self::Ftrl => (ftrl(lr), ftrl(dense_lr)),
+        }
+    }
+}

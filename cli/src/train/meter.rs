@@ -1,0 +1,60 @@
+//! Shows progress on standard error: a bar on a terminal, a few plain lines elsewhere.
+
+use std::time::Duration;
+
+use farpull_worker::train::Progress;
+use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::console;
+
+/// Plain lines come at every tenth of the job, within these bounds.
+const LINE_INTERVAL_MIN: Duration = Duration::from_secs(2);
+const LINE_INTERVAL_MAX: Duration = Duration::from_secs(600);
+
+pub struct Meter {
+    bar: ProgressBar,
+    steps: u64,
+    /// The step and time of the last plain line.
+    last_line: Option<(u64, Duration)>,
+}
+
+impl Meter {
+    pub fn new(steps: u64) -> Self {
+        let style =
+            ProgressStyle::with_template("{wide_bar} {percent:>3}%  {msg}").expect("the template is valid");
+        let bar = ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear);
+        Self { bar, steps, last_line: None }
+    }
+
+    pub fn show(&mut self, progress: &Progress) {
+        let Some(loss) = progress.loss else { return };
+        let mut figures = format!("loss {loss:.4}");
+        // The first step pays for starting up, and says nothing of the pace.
+        if progress.steps > 1 {
+            let steps_left = (self.steps - progress.steps) as f64;
+            let left = progress.elapsed.as_secs_f64() * steps_left / progress.steps as f64;
+            let left = HumanDuration(Duration::from_secs(left.min(u32::MAX.into()).ceil() as u64));
+            figures += &format!(", {} samples/s, {left:#} left", HumanCount(progress.samples_per_s() as u64));
+        }
+        if !self.bar.is_hidden() {
+            self.bar.set_position(progress.steps);
+            self.bar.set_message(figures);
+        } else if self.is_line_due(progress) {
+            console::note(&format!("step {} of {}: {figures}", progress.steps, self.steps));
+            self.last_line = Some((progress.steps, progress.elapsed));
+        }
+    }
+
+    /// Writes a line above the bar.
+    pub fn note(&self, line: &str) {
+        self.bar.suspend(|| console::note(line));
+    }
+
+    fn is_line_due(&self, progress: &Progress) -> bool {
+        self.last_line.is_none_or(|(steps, elapsed)| {
+            let waited = progress.elapsed - elapsed;
+            waited >= LINE_INTERVAL_MAX
+                || (waited >= LINE_INTERVAL_MIN && progress.steps - steps >= self.steps / 10)
+        })
+    }
+}

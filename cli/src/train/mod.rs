@@ -1,0 +1,148 @@
+//! `farpull train`: checks the data, starts shards and workers, and reports what they did.
+
+mod args;
+mod meter;
+mod roles;
+mod summary;
+
+use std::time::{Duration, Instant};
+
+use farpull_ps::saved::Destination;
+use farpull_transport::{Secret, Transport};
+use farpull_worker::data::{self, Dataset};
+use farpull_worker::models::Model;
+
+pub use self::args::Args;
+use self::args::DataArgs;
+use self::meter::Meter;
+use self::roles::{News, Outcome, ShardOrders, Wiring, WorkerOrders};
+pub use self::roles::{serve, work};
+use self::summary::Summary;
+use crate::console;
+use crate::failure::Failure;
+use crate::launch::{Heard, Launcher, Role};
+use crate::network::{self, NetworkArgs, Peers};
+
+pub fn run(args: &Args) -> Result<(), Failure> {
+    // Whatever can fail quickly does so before the data is read.
+    let settings = args.training.settings();
+    settings.validate()?;
+    let wiring = wiring(args)?;
+    let mut launcher = Launcher::new()?;
+    let destination = args.out.as_deref().map(Destination::claim).transpose()?;
+
+    let data = args.data.clone();
+    let (train, test) = launcher.interruptibly(move || scan(&data))?;
+    let dense_len =
+        Model::new(settings.model.clone(), train.schema().shape()).map_err(Failure::input)?.dense_len();
+    let all_reduce = args.job.dense.is_all_reduce(dense_len, args.job.workers);
+
+    let shards = match &args.job.connect[..] {
+        [] => start_shards(&mut launcher, args, &wiring)?,
+        addresses => addresses.to_vec(),
+    };
+    let draft = destination.as_ref().map(|destination| destination.draft().into());
+    let (workers, pull) = (args.job.workers, args.job.pull);
+    let orders = WorkerOrders { wiring, shards, workers, pull, all_reduce, settings, train, test, draft };
+    let outcomes = run_workers(&mut launcher, &orders)?;
+    launcher.finish()?;
+    destination.map(Destination::publish).transpose()?;
+
+    let summary = Summary::new(&orders, &outcomes);
+    summary.print(args.json)?;
+    args.out.iter().for_each(|out| console::note(&format!("saved the model in {}", out.display())));
+    Ok(())
+}
+
+/// How long a child may take to start and connect.
+fn start_timeout(network: &NetworkArgs) -> Duration {
+    2 * network.peer_timeout()
+}
+
+fn wiring(args: &Args) -> Result<Wiring, Failure> {
+    let job = &args.job;
+    let (secret, all_local, shard_threads) = if job.connect.is_empty() {
+        (Secret::random(), true, job.shards * job.shard.shard_threads)
+    } else {
+        let on_loopback = job.connect.iter().map(|address| network::is_loopback(address));
+        let local_shards = on_loopback.map(|is| is.map(usize::from)).sum::<Result<usize, _>>()?;
+        let all_local = local_shards == job.connect.len();
+        (args.secret.secret(all_local)?, all_local, local_shards)
+    };
+    let peers = Peers { all_local, local_threads: job.workers + shard_threads };
+    let wiring = Wiring { network: args.network.clone(), peers, secret: secret.expose().into() };
+    if args.network.transport == Transport::Rdma {
+        wiring.endpoint()?;
+    }
+    Ok(wiring)
+}
+
+fn scan(args: &DataArgs) -> Result<(Dataset, Option<Dataset>), Failure> {
+    let train = data::scan(&args.data, &args.options())?;
+    console::note(&format!("{}\ntraining on {}", train.schema(), describe(&train)));
+    train.schema().warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    if args.test.is_empty() {
+        return Ok((train, None));
+    }
+    let test = data::scan_with_schema(&args.test, train.schema())?;
+    console::note(&format!("testing on {}", describe(&test)));
+    Ok((train, Some(test)))
+}
+
+fn describe(data: &Dataset) -> String {
+    format!("{} rows, {:.1}% positive", data.rows(), 100.0 * data.positives() as f64 / data.rows() as f64)
+}
+
+/// Returns the addresses that they bound.
+fn start_shards(launcher: &mut Launcher<News>, args: &Args, wiring: &Wiring) -> Result<Vec<String>, Failure> {
+    let orders = ShardOrders { wiring: wiring.clone(), shard: args.job.shard.clone() };
+    (0..args.job.shards).try_for_each(|number| launcher.start(Role::Shard(number), &orders))?;
+    hear_addresses(launcher, Role::Shard, args.job.shards, start_timeout(&args.network))
+}
+
+/// Waits until `count` children in one role have said where they listen.
+fn hear_addresses(
+    launcher: &mut Launcher<News>,
+    role: fn(usize) -> Role,
+    count: usize,
+    timeout: Duration,
+) -> Result<Vec<String>, Failure> {
+    let (mut addresses, deadline) = (vec![None; count], Instant::now() + timeout);
+    while let Some(late) = addresses.iter().position(Option::is_none).map(role) {
+        match launcher.hear(Some(deadline))? {
+            Some(Heard::News(Role::Shard(number) | Role::Worker(number), News::Listening(address))) => {
+                addresses[number] = Some(address)
+            }
+            Some(Heard::Log(line)) => console::note(&line),
+            Some(Heard::News(..)) => {}
+            None => {
+                return Err(Failure::system(format!(
+                    "{late} did not start in {timeout:?}; if this host is only slow, raise --peer-timeout"
+                )));
+            }
+        }
+    }
+    Ok(addresses.into_iter().flatten().collect())
+}
+
+/// Returns their outcomes in rank order. The processes watch each other, so the launcher needs no deadline.
+fn run_workers(launcher: &mut Launcher<News>, orders: &WorkerOrders) -> Result<Vec<Outcome>, Failure> {
+    (0..orders.workers).try_for_each(|rank| launcher.start(Role::Worker(rank), orders))?;
+    if orders.all_reduce {
+        let addresses =
+            hear_addresses(launcher, Role::Worker, orders.workers, start_timeout(&orders.wiring.network))?;
+        (0..orders.workers).for_each(|rank| launcher.answer(Role::Worker(rank), &addresses));
+    }
+    let mut meter = Meter::new(orders.settings.steps(orders.train.rows()));
+    let mut outcomes: Vec<Option<Outcome>> = (0..orders.workers).map(|_| None).collect();
+    while let Some(late) = outcomes.iter().position(Option::is_none) {
+        match launcher.hear(None)? {
+            Some(Heard::News(Role::Worker(rank), News::Done(outcome))) => outcomes[rank] = Some(outcome),
+            Some(Heard::News(_, News::Progress(progress))) => meter.show(&progress),
+            Some(Heard::Log(line)) => meter.note(&line),
+            Some(Heard::News(..)) => {}
+            None => return Err(Failure::system(format!("worker {late} ended without a result"))),
+        }
+    }
+    Ok(outcomes.into_iter().flatten().collect())
+}

@@ -1,0 +1,151 @@
+//! What the children of `train` are told, do, and report.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use farpull_ps::{Client, ClientConfig, PullPath, Shard};
+use farpull_transport::{Endpoint, Group, Secret, Transport};
+use farpull_worker::data::Dataset;
+use farpull_worker::metrics::Metrics;
+use farpull_worker::train::{Error, Progress, Settings, Trainer};
+use serde::{Deserialize, Serialize};
+
+use crate::failure::{Failure, Kind};
+use crate::launch;
+use crate::network::{NetworkArgs, Peers};
+use crate::shard::ShardArgs;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+/// Any free port: a port chosen beforehand could be taken by another job.
+const LOCAL_ADDRESS: &str = "127.0.0.1:0";
+
+/// How every child makes its endpoint.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Wiring {
+    pub network: NetworkArgs,
+    pub peers: Peers,
+    pub secret: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ShardOrders {
+    pub wiring: Wiring,
+    pub shard: ShardArgs,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct WorkerOrders {
+    pub wiring: Wiring,
+    pub shards: Vec<String>,
+    pub workers: usize,
+    pub pull: PullPath,
+    pub all_reduce: bool,
+    pub settings: Settings,
+    pub train: Dataset,
+    pub test: Option<Dataset>,
+    /// Not a `PathBuf`, which serialises only if it is UTF-8.
+    pub draft: Option<OsString>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum News {
+    Listening(String),
+    Progress(Progress),
+    Done(Outcome),
+}
+
+/// One worker's part of the result.
+#[derive(Serialize, Deserialize)]
+pub struct Outcome {
+    pub progress: Progress,
+    pub test: Metrics,
+    pub transports: Vec<Transport>,
+    pub rows_pulled_direct: u64,
+    pub rows_pulled_gathered: u64,
+    /// From worker 0 alone.
+    pub parameters: Option<Parameters>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Parameters {
+    pub table_rows: u64,
+    pub digest: u128,
+}
+
+impl Wiring {
+    pub fn endpoint(&self) -> Result<Endpoint, Failure> {
+        self.network.endpoint(Secret::new(&self.secret)?, self.peers)
+    }
+}
+
+pub fn serve(number: usize, orders: ShardOrders) -> Result<(), Failure> {
+    let mut config = orders.shard.config();
+    config.join_timeout = super::start_timeout(&orders.wiring.network);
+    let shard = Shard::bind(&orders.wiring.endpoint()?, LOCAL_ADDRESS, config)?;
+    tracing::info!("shard {number} listens on {}", shard.address());
+    launch::report(News::Listening(shard.address().to_string()));
+    Ok(shard.serve()?)
+}
+
+pub fn work(rank: usize, orders: WorkerOrders) -> Result<(), Failure> {
+    let mut config = ClientConfig::new(rank, orders.workers);
+    config.pull = orders.pull;
+    let (endpoint, timeout) = (orders.wiring.endpoint()?, config.step_timeout);
+    let mut client = Client::connect(&endpoint, &orders.shards, config)?;
+    let group = orders.all_reduce.then(|| join_group(&endpoint, rank, timeout)).transpose()?;
+    match train(&mut client, group, &orders) {
+        Ok(outcome) => {
+            // While still connected, so that the shards notice if this worker freezes before it has reported.
+            launch::report(News::Done(outcome));
+            Ok(())
+        }
+        Err(error) => {
+            client.abort(&error.to_string());
+            Err(match error {
+                Error::Parameters(farpull_ps::Error::StepRefused { rank: culprit, .. })
+                    if culprit != rank =>
+                {
+                    Failure::new(Kind::Hearsay, error)
+                }
+                _ => error.into(),
+            })
+        }
+    }
+}
+
+fn join_group(endpoint: &Endpoint, rank: usize, timeout: Duration) -> Result<Group, Failure> {
+    let listener = endpoint.listen(LOCAL_ADDRESS)?;
+    launch::report(News::Listening(listener.address().to_string()));
+    let addresses: Vec<String> = launch::await_answer()?;
+    Ok(Group::join(endpoint, rank, &addresses, listener, timeout)?)
+}
+
+fn train(client: &mut Client, group: Option<Group>, orders: &WorkerOrders) -> Result<Outcome, Error> {
+    let rank = client.config().rank;
+    let mut trainer = Trainer::new(client, group, &orders.settings, &orders.train)?;
+    let mut next_report = Instant::now();
+    let progress = trainer.train(|progress| {
+        if rank == 0 && Instant::now() >= next_report {
+            launch::report(News::Progress(*progress));
+            next_report = Instant::now() + PROGRESS_INTERVAL;
+        }
+    })?;
+    if rank == 0 {
+        launch::report(News::Progress(progress));
+    }
+    let test = orders.test.as_ref().map(|test| trainer.evaluate(test)).transpose()?.unwrap_or_default();
+    let summary =
+        (rank == 0).then(|| trainer.conclude(orders.draft.as_deref().map(Path::new))).transpose()?;
+    Ok(Outcome {
+        progress,
+        test,
+        transports: client.transports(),
+        rows_pulled_direct: client.stats().rows_pulled_direct,
+        rows_pulled_gathered: client.stats().rows_pulled_gathered,
+        parameters: summary.map(|summary| Parameters {
+            table_rows: summary.rows.iter().map(|(_, rows)| rows).sum(),
+            digest: summary.digest,
+        }),
+    })
+}
