@@ -97,11 +97,10 @@ async fn try_pairs(
     // A probe sent before the peer is in RTR would be dropped, and cost a whole time-out.
     let connected = step(channel, opened, |((mut lane, own, peer, ticket), theirs): (_, Ticket)| {
         lane.connect(&own.port, &peer.port, &ticket, &theirs)?;
-        Ok(((lane, theirs), ()))
+        Ok((lane, ()))
     });
     let connected = connected.await?;
-    let probed =
-        step(channel, connected, |((mut lane, theirs), ())| lane.probe(&theirs).map(|()| (lane, ())));
+    let probed = step(channel, connected, |(mut lane, ())| lane.probe().map(|()| (lane, ())));
     Ok(probed.await?.into_iter().map(|attempt| attempt.map(|(lane, ())| lane)).collect())
 }
 

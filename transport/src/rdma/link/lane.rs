@@ -43,7 +43,10 @@ pub(crate) struct Lane {
     pub(super) rail: usize,
     pub(super) peer_rail: usize,
     pub(super) message_bytes_max: u64,
+    pub(super) has_unflushed_stripes: bool,
     pub(super) fabric: Arc<Fabric>,
+    /// The address and key of the peer's probe page.
+    peer_page: (u64, u32),
     pub(super) queue_pair: ManuallyDrop<QueuePair>,
     completions: [ibv_wc; COMPLETIONS_PER_POLL],
     /// Tells our completions from those that an earlier life of the queue pair left behind.
@@ -89,7 +92,9 @@ impl Lane {
             rail,
             peer_rail: peer.rail.into(),
             message_bytes_max: 0,
+            has_unflushed_stripes: false,
             fabric,
+            peer_page: (0, 0),
             queue_pair: ManuallyDrop::new(queue_pair),
             completions: std::array::from_fn(|_| Zeroed::zeroed()),
             generation,
@@ -115,6 +120,7 @@ impl Lane {
     ) -> Result<(), String> {
         let (agreement, settings) = (own.agree(peer)?, &self.fabric.settings);
         self.message_bytes_max = MESSAGE_BYTES_MAX.min(agreement.message_bytes_max.into());
+        self.peer_page = (theirs.probe_address, theirs.probe_key);
         let path = Path {
             own,
             peer,
@@ -130,15 +136,15 @@ impl Lane {
         self.queue_pair.rtr_to_rts(&path)
     }
 
+    fn stage_between_probe_pages(&mut self, verb: Verb, length: u32) {
+        let (addr, lkey) = (self.fabric.probe_page.as_ptr() as u64, self.fabric.probe_keys.local[self.rail]);
+        let (address, key) = self.peer_page;
+        self.chain.push(Target { verb, address, key }, [ibv_sge { addr, length, lkey }].into_iter());
+    }
+
     /// Proves the path with a real write, and waits for it.
-    pub(crate) fn probe(&mut self, theirs: &Ticket) -> Result<(), String> {
-        let page = ibv_sge {
-            addr: self.fabric.probe_page.as_ptr() as u64,
-            length: self.message_bytes_max.min(PROBE_BYTES.into()) as u32,
-            lkey: self.fabric.probe_keys.local[self.rail],
-        };
-        let target = Target { verb: Verb::Write, address: theirs.probe_address, key: theirs.probe_key };
-        self.chain.push(target, [page].into_iter());
+    pub(crate) fn probe(&mut self) -> Result<(), String> {
+        self.stage_between_probe_pages(Verb::Write, PROBE_BYTES.min(self.message_bytes_max as u32));
         let timeout = self.fabric.settings.completion_timeout().clamp(PROBE_TIMEOUT_MIN, PROBE_TIMEOUT_MAX);
         let deadline = Instant::now() + timeout;
         let outcome = self.ring().and_then(|()| self.collect_until(deadline, |_| Ok(())));
@@ -179,6 +185,18 @@ impl Lane {
         if staged_reads {
             self.last_read = self.issued();
         }
+    }
+
+    /// A NIC acknowledges a write that may still be crossing PCIe, where a notice through another NIC could
+    /// pass it. A read cannot, so its completion proves that the stripes before it are in memory.
+    /// Returns false if there is no slot.
+    #[inline]
+    pub(super) fn flush_stripes(&mut self) -> Result<bool, LinkError> {
+        if self.has_unflushed_stripes && self.make_room()? > 0 {
+            self.stage_between_probe_pages(Verb::Read, 1);
+            self.has_unflushed_stripes = false;
+        }
+        Ok(!self.has_unflushed_stripes)
     }
 
     /// Puts `immediate` on the last staged write, or on an empty one. Returns false if there is no slot.

@@ -75,7 +75,9 @@ impl RdmaLink {
         while let Some(batch) = traffic.pending.get(self.flights.len())
             && traffic.has_credit(batch)
             && self.cursor.stage(batch, &traffic.remotes, &mut self.lanes[..self.striped])?
+            && (batch.notice().is_none() || self.flush_stripes()?)
         {
+            self.cursor = Cursor::default();
             let mut flight = Flight { marks: [0; RAILS_MAX], held_notice: batch.notice() };
             flight.marks.iter_mut().zip(&self.lanes).for_each(|(mark, lane)| *mark = lane.issued());
             self.flights.push_back(flight);
@@ -87,6 +89,11 @@ impl RdmaLink {
             }
         }
         Ok(())
+    }
+
+    #[inline]
+    fn flush_stripes(&mut self) -> Result<bool, LinkError> {
+        self.lanes[1..].iter_mut().try_fold(true, |all, lane| Ok(lane.flush_stripes()? && all))
     }
 
     /// Stages a flight's notice, if it has one. Returns false if it must be held for longer.

@@ -23,7 +23,7 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
-    /// Returns true, ready for the next batch, once all of this one is staged.
+    /// Returns true once all of the batch is staged. The next batch needs a new cursor.
     #[inline]
     pub(super) fn stage(
         &mut self,
@@ -50,7 +50,6 @@ impl Cursor {
                 count => self.operation += count,
             }
         }
-        self.operation = 0;
         Ok(true)
     }
 
@@ -96,6 +95,7 @@ impl Cursor {
             lane.chain.flag_last(ibv_send_flags::IBV_SEND_SIGNALED);
         }
         lane.note_reads(operation.verb == Verb::Read);
+        lane.has_unflushed_stripes |= operation.verb == Verb::Write;
         self.operation_offset += bytes;
         if self.operation_offset == operation.len {
             *self = Self { operation: self.operation + 1, ..Self::default() };

@@ -32,7 +32,7 @@ fn loopback(fabric: &Arc<Fabric>, rail: &Candidate) -> [(Lane, Ticket); 2] {
     for ((lane, ours), theirs) in ends.iter_mut().zip(&tickets) {
         lane.connect(&rail.port, &rail.port, ours, theirs).unwrap();
     }
-    ends.iter_mut().zip(&tickets).for_each(|((lane, _), theirs)| lane.probe(theirs).unwrap());
+    ends.iter_mut().for_each(|(lane, _)| lane.probe().unwrap());
     ends
 }
 
@@ -52,7 +52,7 @@ fn a_queue_pair_pauses_fails_and_is_used_again(settings: &RdmaSettings) {
     }
     let illegal = lane.queue_pair.move_to(QpState::Rtr).unwrap_err();
     assert!(illegal.ends_with("cannot go from RTS to RTR"), "{illegal}");
-    lane.probe(&theirs).unwrap();
+    lane.probe().unwrap();
 
     let byte = ibv_sge { addr: theirs.probe_address, length: 1, lkey: fabric.probe_keys.local[lane.rail] };
     lane.chain.push(Target { verb: Verb::Read, address: 0, key: theirs.probe_key }, [byte].into_iter());
@@ -101,7 +101,7 @@ fn a_peer_on_the_ibverbs_crate_exchanges_data() {
     let theirs =
         Ticket { queue_pair: number as u32, first_psn: 0, probe_address: address, probe_key: key as u32 };
     lane.connect(port, port, &ours, &theirs).unwrap();
-    lane.probe(&theirs).unwrap();
+    lane.probe().unwrap();
 
     let sent: Vec<u8> = (0..BYTES).map(|index| (index % 251) as u8).collect();
     // SAFETY: the mapping is twice as long, and no request is posted.
