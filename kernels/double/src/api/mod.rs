@@ -1,0 +1,29 @@
+//! The exported calls. Handles and addresses are pointer-sized integers.
+//!
+//! Each call trusts its caller's pointers, as the driver does.
+#![allow(non_snake_case)]
+
+mod device;
+mod memory;
+mod work;
+
+pub(crate) const SUCCESS: u32 = 0;
+const OUT_OF_MEMORY: u32 = 2;
+const NO_DEVICE: u32 = 100;
+const NOT_READY: u32 = 600;
+
+/// Where a call writes one result.
+type Out<'a, T> = &'a mut std::mem::MaybeUninit<T>;
+
+/// Writes a call's result.
+fn give<T>(out: Out<T>, value: T) -> u32 {
+    out.write(value);
+    SUCCESS
+}
+
+/// The machine, and the device of the thread's context.
+fn entered() -> (std::sync::MutexGuard<'static, crate::machine::Machine>, usize) {
+    let machine = crate::machine::machine();
+    let device = machine.current();
+    (machine, device)
+}

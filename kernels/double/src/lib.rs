@@ -1,0 +1,43 @@
+//! A test double of the CUDA driver. It is no GPU: it proves logic alone, and says nothing about speed.
+//!
+//! As a shared library named `libcuda.so` on the loader's path, it runs host builds of the kernels. It is as
+//! harsh as the driver's contract allows:
+//!
+//! - Work runs only when a wait covers it, so a missing wait reads stale values.
+//! - Device memory starts as all ones, lies between guard pages, and is closed to the host.
+//! - Blocks and threads run forwards in one launch and backwards in the next.
+//! - A call that breaks the contract ends the process with a message.
+//!
+//! As a Rust library, it gives tests [`Double`] and [`device_tests!`].
+
+mod api;
+mod grid;
+mod harness;
+mod machine;
+mod memory;
+mod module;
+mod streams;
+
+pub use harness::{Double, on_gpu};
+
+/// The name of every device of the double.
+pub const DEVICE_NAME: &str = "farpull test double (not a GPU)";
+
+/// Reports a broken contract. An error code could be mistaken for a reason to fall back.
+macro_rules! fault {
+    ($($message:tt)*) => {{
+        eprintln!("CUDA double: {}", format_args!($($message)*));
+        // SAFETY: the call has no conditions.
+        unsafe { libc::_exit(libc::EXIT_FAILURE) }
+    }};
+}
+pub(crate) use fault;
+
+macro_rules! require {
+    ($holds:expr, $($message:tt)*) => {
+        if !$holds {
+            $crate::fault!($($message)*)
+        }
+    };
+}
+pub(crate) use require;

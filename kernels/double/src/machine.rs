@@ -1,0 +1,59 @@
+//! The made-up host, and all the state of its driver.
+
+use std::cell::RefCell;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use crate::fault;
+use crate::memory::Memory;
+use crate::module::Modules;
+use crate::streams::Streams;
+
+thread_local! {
+    /// The thread's stack of contexts. A device's context is its index plus one.
+    pub(crate) static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+}
+
+pub(crate) struct Machine {
+    pub(crate) started: bool,
+    /// For each visible device, how often its context is retained.
+    pub(crate) retained: Vec<usize>,
+    pub(crate) memory: Memory,
+    pub(crate) modules: Modules,
+    pub(crate) streams: Streams,
+}
+
+/// One lock serialises every call, and so every kernel.
+pub(crate) fn machine() -> MutexGuard<'static, Machine> {
+    static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(|| {
+        Mutex::new(Machine {
+            started: false,
+            retained: vec![0; visible_devices()],
+            memory: Memory::new(setting("MEMORY_BYTES", 1 << 30)),
+            modules: Modules::default(),
+            streams: Streams::default(),
+        })
+    });
+    MACHINE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn setting(name: &str, default: usize) -> usize {
+    let Ok(text) = std::env::var(format!("FARPULL_DOUBLE_{name}")) else { return default };
+    text.parse().unwrap_or_else(|_| fault!("FARPULL_DOUBLE_{name} is {text:?}, not a number"))
+}
+
+/// As in the driver, the list ends at its first invalid entry.
+fn visible_devices() -> usize {
+    let count = setting("DEVICES", 1);
+    let exists = |entry: &&str| entry.trim().parse().is_ok_and(|index: usize| index < count);
+    std::env::var("CUDA_VISIBLE_DEVICES").map_or(count, |list| list.split(',').take_while(exists).count())
+}
+
+impl Machine {
+    /// The device of the thread's context.
+    pub(crate) fn current(&self) -> usize {
+        match CONTEXTS.with_borrow(|contexts| contexts.last().map(|context| context - 1)) {
+            Some(device) if self.retained[device] > 0 => device,
+            _ => fault!("a call was made with no live context"),
+        }
+    }
+}

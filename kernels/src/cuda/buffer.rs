@@ -1,0 +1,118 @@
+//! Memory on a GPU.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::driver::{OUT_OF_MEMORY, call};
+use super::{Device, Error, Result};
+
+/// An address on a GPU: what a kernel takes for a `T*`. It keeps nothing alive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct DevicePtr<T>(u64, PhantomData<T>);
+
+impl<T> DevicePtr<T> {
+    /// No address.
+    pub const NULL: Self = Self::at(0);
+
+    /// A pointer with that address.
+    pub const fn at(address: u64) -> Self {
+        Self(address, PhantomData)
+    }
+
+    /// The address, as the driver knows it.
+    pub fn address(self) -> u64 {
+        self.0
+    }
+
+    /// The address `count` values further on.
+    pub fn offset(self, count: usize) -> Self {
+        Self::at(self.0 + (count * size_of::<T>()) as u64)
+    }
+
+    /// The same address, for another type.
+    pub fn cast<U>(self) -> DevicePtr<U> {
+        DevicePtr::at(self.0)
+    }
+}
+
+/// A part of a [`Buffer`].
+#[derive(Debug, Clone, Copy)]
+pub struct Span<'a, T> {
+    pub(super) start: DevicePtr<T>,
+    pub(super) len: usize,
+    buffer: PhantomData<&'a ()>,
+}
+
+/// Values on a GPU, arbitrary until written. The allocation is a plain one, which a NIC can register.
+///
+/// Dropping it waits for all work on the device.
+#[derive(Debug)]
+pub struct Buffer<T> {
+    device: Device,
+    address: u64,
+    len: usize,
+    values: PhantomData<T>,
+}
+
+impl<T: Pod> Buffer<T> {
+    /// Allocates `len` values. An empty buffer has the null address.
+    pub fn new(device: &Device, len: usize) -> Result<Self> {
+        let (wanted_bytes, mut address) = (len.saturating_mul(size_of::<T>()), 0);
+        if wanted_bytes > 0 {
+            device.charge(wanted_bytes)?;
+            // SAFETY: the driver writes one address, which `Drop` frees.
+            let allocated = unsafe { call!(device, cuMemAlloc_v2(&mut address, wanted_bytes)) };
+            match allocated.inspect_err(|_| device.refund(wanted_bytes)) {
+                Err(Error::Call { index, code: OUT_OF_MEMORY, .. }) => {
+                    return Err(Error::OutOfMemory { index, wanted_bytes, free_bytes: device.free_bytes()? });
+                }
+                other => other?,
+            }
+        }
+        Ok(Self { device: device.clone(), address, len, values: PhantomData })
+    }
+
+    /// Makes room for at least `len` values. If that moves the buffer, its contents are lost.
+    pub fn reserve(&mut self, len: usize) -> Result<()> {
+        if len > self.len {
+            // Freeing first keeps the peak down.
+            *self = Self::new(&self.device, 0)?;
+            *self = Self::new(&self.device, with_headroom(len)).or_else(|_| Self::new(&self.device, len))?;
+        }
+        Ok(())
+    }
+
+    /// How many values it holds.
+    pub fn capacity(&self) -> usize {
+        self.len
+    }
+
+    /// The address of its first value, a multiple of 256.
+    pub fn ptr(&self) -> DevicePtr<T> {
+        DevicePtr::at(self.address)
+    }
+
+    /// The values in `range`.
+    pub fn span(&self, range: Range<usize>) -> Span<'_, T> {
+        assert!(range.start <= range.end && range.end <= self.len, "{range:?} of {} values", self.len);
+        Span { start: self.ptr().offset(range.start), len: range.len(), buffer: PhantomData }
+    }
+}
+
+/// Batches differ a little in size, and each growth stalls the device.
+pub(super) fn with_headroom(len: usize) -> usize {
+    len.saturating_add(len / 4)
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        if self.address != 0 && self.device.quiesce() {
+            // SAFETY: the allocation is ours, and no work is queued.
+            let _ = unsafe { call!(self.device, cuMemFree_v2(self.address)) };
+            self.device.refund(self.len * size_of::<T>());
+        }
+    }
+}

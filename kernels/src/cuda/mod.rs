@@ -1,0 +1,25 @@
+//! Kernels for NVIDIA GPUs, and the layer over the driver that runs them.
+//!
+//! The driver is loaded at first use, so a program that has this module also starts where there is none.
+//! As on the host, ranges outside a buffer are the caller's bugs: they panic.
+
+mod buffer;
+mod device;
+mod driver;
+mod error;
+mod event;
+mod graph;
+mod launch;
+mod pinned;
+mod signature;
+mod stream;
+
+pub use buffer::{Buffer, DevicePtr, Span};
+pub use device::{Device, DeviceInfo};
+pub use error::{Error, Result};
+pub use event::Event;
+pub use graph::Graph;
+pub use launch::{Grid, Kernel, Module};
+pub use pinned::Pinned;
+pub use signature::{Argument, Arguments, Parameter};
+pub use stream::Stream;

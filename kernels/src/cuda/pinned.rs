@@ -1,0 +1,100 @@
+//! Host memory that a GPU copies to and from while the host does other work.
+
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use bytemuck::Pod;
+
+use super::buffer::with_headroom;
+use super::device::Handle;
+use super::driver::{OUT_OF_MEMORY, call};
+use super::{Device, Error, Event, Result, Span, Stream};
+
+/// Page-locked values, zero at first. Borrowing them waits for the copies that use them.
+#[derive(Debug)]
+pub struct Pinned<T> {
+    device: Device,
+    start: Handle<*mut T>,
+    len: usize,
+    /// Follows the last copy, if `copying`.
+    copied: Event,
+    copying: bool,
+}
+
+impl<T: Pod> Pinned<T> {
+    /// Allocates `len` values.
+    pub fn new(device: &Device, len: usize) -> Result<Self> {
+        let wanted_bytes = len.saturating_mul(size_of::<T>()).max(1);
+        let (copied, mut start) = (Event::new(device)?, null_mut());
+        // SAFETY: the driver writes one address, which `Drop` frees. No flags: write-combined memory reads slowly.
+        match unsafe { call!(device, cuMemHostAlloc(&mut start, wanted_bytes, 0)) } {
+            Err(Error::Call { index, code: OUT_OF_MEMORY, .. }) => {
+                return Err(Error::OutOfPinnedMemory { index, wanted_bytes });
+            }
+            other => other?,
+        }
+        // SAFETY: that many bytes were just allocated.
+        unsafe { start.write_bytes(0, wanted_bytes) };
+        Ok(Self { device: device.clone(), start: Handle(start.cast()), len, copied, copying: false })
+    }
+
+    /// Makes room for at least `len` values. If that moves them, their contents are lost.
+    pub fn reserve(&mut self, len: usize) -> Result<()> {
+        if len > self.len {
+            *self = Self::new(&self.device, with_headroom(len))?;
+        }
+        Ok(())
+    }
+
+    /// The values, once no copy uses them.
+    pub fn values(&mut self) -> Result<&mut [T]> {
+        if self.copying {
+            self.copied.synchronize()?;
+            self.copying = false;
+        }
+        // SAFETY: the allocation is aligned and initialised, any bits are a `T`, and the copies have ended.
+        // Another copy needs `&mut self`.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.start.0, self.len) })
+    }
+
+    /// Queues a copy of the values from `first` on that fills `into`.
+    pub fn upload(&mut self, stream: &Stream, first: usize, into: Span<T>) -> Result<()> {
+        self.copy(stream, first..first + into.len, |host| {
+            // SAFETY: both ranges are in bounds, and both owners outlast the copy.
+            unsafe { stream.upload_raw(host, into.start, into.len) }
+        })
+    }
+
+    /// Queues a copy of `from` to the values from `first` on.
+    pub fn download(&mut self, stream: &Stream, first: usize, from: Span<T>) -> Result<()> {
+        self.copy(stream, first..first + from.len, |host| {
+            // SAFETY: both ranges are in bounds, and both owners outlast the copy.
+            unsafe { stream.download_raw(from.start, host, from.len) }
+        })
+    }
+
+    fn copy(
+        &mut self,
+        stream: &Stream,
+        range: Range<usize>,
+        queue: impl FnOnce(*mut T) -> Result<()>,
+    ) -> Result<()> {
+        assert!(range.start <= range.end && range.end <= self.len, "{range:?} of {} values", self.len);
+        // One event must cover every copy, even those on other streams.
+        if self.copying {
+            stream.wait(&self.copied)?;
+        }
+        queue(self.start.0.wrapping_add(range.start))?;
+        self.copying = true;
+        stream.record(&self.copied)
+    }
+}
+
+impl<T> Drop for Pinned<T> {
+    fn drop(&mut self) {
+        if self.device.quiesce() {
+            // SAFETY: the allocation is ours, and no work is queued.
+            let _ = unsafe { call!(self.device, cuMemFreeHost(self.start.0.cast())) };
+        }
+    }
+}
