@@ -10,7 +10,7 @@ BUILD_PACKAGES := build-essential pkg-config libclang-dev libibverbs-dev librdma
 LAB_PACKAGES := qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers
 PEER_PACKAGES := redis-server perftest ucx-utils openmpi-bin libopenmpi-dev
 
-.PHONY: build demo demo-rdma test test-rust test-python test-rdma lint bench build-packages lab-packages
+.PHONY: build demo demo-rdma test test-rust test-python test-rdma lint ptx bench build-packages lab-packages
 .NOTPARALLEL:
 
 build: build-packages
@@ -33,7 +33,7 @@ test-python: test-rust .venv/tests
 test-rdma: build-packages lab-packages
 	lab/test --locked --workspace --all-features
 
-lint: build-packages .venv/tests
+lint: build-packages .venv/tests .venv/kernels/cuda
 	scripts/install-packages shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
@@ -42,6 +42,10 @@ lint: build-packages .venv/tests
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	git grep -l --untracked '^#!/usr/bin/env bash' | xargs shellcheck
+	$(PYTHON) kernels/cuda/ptx.py --check
+
+ptx: .venv/kernels/cuda
+	$(PYTHON) kernels/cuda/ptx.py
 
 bench: build-packages lab-packages .venv/tests
 	scripts/install-packages $(PEER_PACKAGES)
@@ -60,7 +64,7 @@ $(MOVIELENS)/train.csv.gz: | .venv/demo
 
 .venv/%: %/requirements.txt | .venv/bin/pip
 	$(PYTHON) -m pip install -q -r $<
-	@touch $@
+	@mkdir -p $(@D) && touch $@
 
 .venv/bin/pip:
 	@python3 -c 'import ensurepip' 2>/dev/null || scripts/install-packages python3-venv

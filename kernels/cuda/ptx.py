@@ -1,6 +1,6 @@
 """Compile each .cu file beside this script to ptx/NAME.ptx, and assemble the result for every supported GPU.
 
-Needs the packages in requirements.txt, and no GPU. With --check it writes nothing, and fails if a file differs.
+Needs the packages in requirements.txt, and no GPU.
 """
 
 import argparse
