@@ -23,6 +23,9 @@ use crate::failure::Failure;
 use crate::launch::{Heard, Launcher, Role};
 use crate::network::{self, NetworkArgs, Peers};
 
+/// Each needs a partition of its own.
+const SHARD_THREADS_MAX: usize = 4096;
+
 pub fn run(args: &Args) -> Result<(), Failure> {
     // Whatever can fail quickly does so before the data is read.
     let settings = args.training.settings();
@@ -69,6 +72,11 @@ fn wiring(args: &Args) -> Result<Wiring, Failure> {
         let all_local = local_shards == job.connect.len();
         (args.secret.secret(all_local)?, all_local, local_shards)
     };
+    if shard_threads > SHARD_THREADS_MAX {
+        return Err(Failure::input(format!(
+            "--shards times --shard-threads is {shard_threads}, but must be at most {SHARD_THREADS_MAX}"
+        )));
+    }
     let peers = Peers { all_local, local_threads: job.workers + shard_threads };
     let wiring = Wiring { network: args.network.clone(), peers, secret: secret.expose().into() };
     if args.network.transport == Transport::Rdma {

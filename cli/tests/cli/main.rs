@@ -1,0 +1,8 @@
+//! Tests of the real binary, on small synthetic data and on loopback.
+
+mod bad_input;
+mod processes;
+mod results;
+mod saving;
+mod shards;
+mod support;

@@ -1,0 +1,121 @@
+//! However a job ends, all of it ends, and the error is the first cause.
+
+use std::fmt::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+
+use rustix::process::{Signal, kill_process, kill_process_group};
+
+use crate::support::{ENDLESS, Site, TRAIN};
+
+const PROMISED: Duration = Duration::from_secs(10);
+
+#[test]
+fn ctrl_c_and_sigterm_stop_everything_and_leave_nothing() {
+    let site = Site::new();
+    for (signal, name, to_all) in
+        [(Signal::INT, "SIGINT", true), (Signal::INT, "SIGINT", false), (Signal::TERM, "SIGTERM", false)]
+    {
+        let job = site.start(&format!("{ENDLESS} --shards 2 --out model"));
+        job.await_training();
+        assert_eq!(job.members().len(), 5);
+        if to_all {
+            kill_process_group(job.pid(), signal).unwrap()
+        } else {
+            job.signal(signal)
+        }
+        let ended = job.wait_at_most(PROMISED);
+        ended.assert_error(&["stopped by", name]);
+        assert_eq!(ended.status.signal(), Some(signal.as_raw()));
+        assert!(!site.path("model").exists());
+    }
+}
+
+#[test]
+fn no_child_outlives_a_killed_launcher_and_a_rerun_works() {
+    let site = Site::new();
+    for moment in ["local-shard 0", "local-worker 0", "training", "training, whole group"] {
+        let job = site.start(&format!("{ENDLESS} --shards 4 --workers 4 --out model"));
+        if moment.starts_with("training") {
+            job.await_training()
+        } else {
+            _ = job.child(moment)
+        }
+        if moment.ends_with("group") {
+            kill_process_group(job.pid(), Signal::KILL).unwrap()
+        } else {
+            job.signal(Signal::KILL)
+        }
+        assert_eq!(job.wait_at_most(PROMISED).status.signal(), Some(Signal::KILL.as_raw()));
+    }
+    site.train("--out model");
+    assert_eq!(site.files("model").iter().map(|file| &file.0).collect::<Vec<_>>(), ["model.farpull"]);
+}
+
+#[test]
+fn the_death_of_any_child_is_the_one_error() {
+    let site = Site::new();
+    for args in ["--transport shm --dense ps", "--transport tcp --dense allreduce"] {
+        for victim in ["shard 1", "worker 0", "worker 1"] {
+            let job = site.start(&format!("{ENDLESS} --shards 2 {args}"));
+            job.await_training();
+            kill_process(job.child(victim), Signal::KILL).unwrap();
+            job.wait_at_most(PROMISED)
+                .assert_fails(1, &[&format!("error: {victim} (process"), "was killed by"]);
+        }
+    }
+}
+
+#[test]
+fn a_frozen_child_is_named() {
+    let site = Site::new();
+    let cases = [("shard 1", "ps"), ("shard 0", "allreduce"), ("worker 1", "ps"), ("worker 1", "allreduce")];
+    let jobs = cases.map(|(victim, dense)| {
+        let job = site.start(&format!("{ENDLESS} --shards 2 --peer-timeout 5 --dense {dense}"));
+        job.await_training();
+        kill_process(job.child(victim), Signal::STOP).unwrap();
+        (victim, job)
+    });
+    for (victim, job) in jobs {
+        job.wait().assert_fails(1, &[&format!("error: {victim}"), "frozen"]);
+    }
+}
+
+#[test]
+fn a_table_that_outgrows_its_limit_is_named_with_shard_and_limit() {
+    let site = Site::new();
+    let mut text = "label,user\n".to_owned();
+    (0..20_000).for_each(|row| writeln!(text, "{},u{row}", row % 2).unwrap());
+    site.write("new.csv", text);
+    let ended = site.run("train --data new.csv --dim 64 --shards 2 --memory-limit 2MiB");
+    ended.assert_fails(1, &["error: shard", "\"embeddings\"", "limit of 2 MiB"]);
+    assert!(ended.stderr.contains("--ignore"), "a column of unique values draws a warning: {ended:#?}");
+}
+
+#[test]
+fn jobs_that_start_together_do_not_mix() {
+    let site = Site::new();
+    let start = |seed| site.start(&format!("{TRAIN} --transport tcp --shards 2 --seed {seed}"));
+    let together = [1, 2].map(start).map(|job| job.wait().json()["params_digest"].take());
+    assert_eq!(together, [1, 2].map(|seed| start(seed).wait().json()["params_digest"].take()));
+}
+
+#[test]
+fn a_low_soft_limit_on_open_files_is_raised_and_a_hard_one_is_named() {
+    let site = Site::new();
+    let job = format!("exec \"$0\" {TRAIN} --workers 6 --shards 6");
+    assert_eq!(site.script(&format!("ulimit -Sn 20; {job}")).json()["steps"], 42);
+    site.script(&format!("ulimit -n 20; {job}")).assert_fails(1, &["open files", "ulimit"]);
+}
+
+#[test]
+fn closed_pipes_are_no_failure_and_a_full_disk_is_one() {
+    let site = Site::new();
+    let closed = "exec 3> >(true); wait $!; exec \"$0\"";
+    site.script(&format!("{closed} {TRAIN} --out model >&3 2>&3")).output();
+    let predict = "predict --from model --data train.csv";
+    let ended = site.script(&format!("{closed} {predict} >&3"));
+    assert!(ended.status.success() && ended.stderr.is_empty(), "{ended:#?}");
+    site.script(&format!("exec \"$0\" {predict} >/dev/full"))
+        .assert_fails(1, &["standard output", "No space"]);
+}
