@@ -162,11 +162,14 @@ impl Rail {
         spare.map_or_else(|| QueuePair::new(&self.device, SHAPE), Ok)
     }
 
-    pub(super) fn keep_spare(&self, queue_pair: QueuePair) {
+    /// Takes back a queue pair that is in Reset, and so touches no memory.
+    pub(super) fn take_back(&self, queue_pair: QueuePair, is_reusable: bool) {
         let mut spares = self.spares.lock();
-        if spares.len() < SPARES_PER_RAIL {
-            spares.push(queue_pair);
+        if is_reusable && spares.len() < SPARES_PER_RAIL {
+            return spares.push(queue_pair);
         }
+        // Destroying it waits for packets that are stuck on their way out, which must not hold up a repair.
+        _ = std::thread::Builder::new().name("farpull-reaper".into()).spawn(move || drop(queue_pair));
     }
 }
 

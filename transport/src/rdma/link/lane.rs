@@ -371,8 +371,8 @@ impl Drop for Lane {
         let queue_pair = unsafe { ManuallyDrop::take(&mut self.queue_pair) };
         // The next life needs all of the completion queue's room.
         while queue_pair.completions.poll(&mut self.completions).is_some_and(|count| count > 0) {}
-        if self.is_reusable {
-            self.fabric.rails[self.rail].keep_spare(queue_pair);
+        if queue_pair.state() == QpState::Reset {
+            self.fabric.rails[self.rail].take_back(queue_pair, self.is_reusable);
         }
     }
 }

@@ -38,13 +38,20 @@ impl Device {
         self.watches.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn deliver_events(&self) {
+    /// Events of the queue pair's earlier life may still be waiting, and must not be taken for new ones.
+    pub(super) fn watch(&self, watch: Watch) {
+        let mut watches = self.watches();
+        self.deliver_events(&watches);
+        watches.push(watch);
+    }
+
+    fn deliver_events(&self, watches: &[Watch]) {
         let mut raw = RawEvent::default();
         // SAFETY: the context is open, its descriptor does not block, and `raw` is what the call fills.
         while unsafe { (self.calls().get_async_event)(self.context.get(), &mut raw) } == 0 {
             if let Some(event) = Event::from_code(raw.code) {
                 tracing::debug!("{}: {event}", self.name);
-                self.deliver(event, raw.element);
+                self.deliver(event, raw.element, watches);
             }
             // SAFETY: the event was just fetched. Until now its object could not be destroyed.
             unsafe { (self.calls().ack_async_event)(&mut raw) };
@@ -53,10 +60,8 @@ impl Device {
 
     /// Moves each queue pair that is hit to Error. The flush wakes its thread, which would otherwise
     /// sit out every retry on a dead port.
-    fn deliver(&self, event: Event, element: usize) {
-        for watch in
-            self.watches().iter().filter(|watch| event.ends_a_link() && watch.is_hit_by(event, element))
-        {
+    fn deliver(&self, event: Event, element: usize, watches: &[Watch]) {
+        for watch in watches.iter().filter(|watch| event.ends_a_link() && watch.is_hit_by(event, element)) {
             watch.first_event.get_or_init(|| event);
             let mut change = ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..Zeroed::zeroed() };
             let mask = ibv_qp_attr_mask::IBV_QP_STATE.0 as i32;
@@ -95,7 +100,7 @@ fn serve(mut devices: Vec<Arc<Device>>, stop: &OwnedFd) {
         if !ready[0].is_empty() {
             return;
         }
-        devices.iter().for_each(|device| device.deliver_events());
+        devices.iter().for_each(|device| device.deliver_events(&device.watches()));
         // The descriptor of a device that was unplugged stays in error for ever.
         let mut ready = ready[1..].iter();
         devices

@@ -128,7 +128,7 @@ impl QueuePair {
             Attributes::PORT | Attributes::PKEY_INDEX | Attributes::ACCESS_FLAGS,
             values,
         )?;
-        self.device.watches().push(Watch {
+        self.device.watch(Watch {
             queue_pair: Handle(self.raw.0),
             completion_queue: self.completions.raw.get() as usize,
             port,

@@ -45,7 +45,7 @@ fn queue_pairs_that_all_fail_their_first_request_give_the_first_cause_and_leak_n
             assert!(error.contains("3 times") && error.contains("probe write failed"), "{error}");
             assert!(error.contains("status 12"), "{error}");
         }
-        assert_eq!((cluster.nics[0].live_queue_pairs(), cluster.nics[0].pinned_bytes()), (0, pinned));
+        eventually(|| (cluster.nics[0].live_queue_pairs(), cluster.nics[0].pinned_bytes()) == (0, pinned));
         // The acceptor, whose own probes got no answer either, keeps at most one spare queue pair.
         eventually(|| open_descriptors() <= descriptors + 1);
     });
