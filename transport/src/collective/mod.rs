@@ -6,6 +6,8 @@ mod exchange;
 mod join;
 mod pipe;
 mod schedule;
+#[cfg(test)]
+mod tests;
 mod topology;
 
 use std::ops::Range;

@@ -1,6 +1,10 @@
 //! Collectives, with a thread for each rank.
 
+mod allocation;
+mod failures;
 mod results;
+#[cfg(feature = "simulated-nic")]
+mod simulated;
 
 use std::time::Duration;
 
