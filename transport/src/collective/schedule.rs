@@ -8,8 +8,8 @@ use std::ops::Range;
 use super::call::Collective;
 use super::topology::Topology;
 
-/// The most that one step moves.
-pub(super) const CHUNK_BYTES: usize = 128 << 10;
+/// The most that one step moves. With its headers it just fills four of TCP's largest segments.
+pub(super) const CHUNK_BYTES: usize = (256 << 10) - 512;
 /// How many chunks a rank sends before it waits for one.
 pub(super) const CHUNKS_AHEAD: usize = 4;
 /// Up to here partners swap all their data, which takes half the steps of swapping halves.

@@ -15,7 +15,7 @@ const LAYOUTS: [&[u64]; 7] =
 
 /// In 4-byte elements: tiny, one swap, halved, several chunks, and a ring with a ragged second wave.
 fn lengths(ranks: usize) -> [usize; 8] {
-    [0, 1, ranks - 1, 1001, 16_385, 32_768 * ranks - 1, 32_768 * ranks + 1, 163_840 * ranks + 1]
+    [0, 1, ranks - 1, 1001, 16_385, 32_768 * ranks - 1, 32_768 * ranks + 1, 270_000 * ranks + 1]
 }
 
 fn value(rank: usize, index: usize) -> i32 {
