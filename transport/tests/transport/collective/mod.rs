@@ -3,8 +3,6 @@
 mod allocation;
 mod failures;
 mod results;
-#[cfg(feature = "simulated-nic")]
-mod simulated;
 
 use std::time::Duration;
 
