@@ -114,7 +114,7 @@ fn check_absence_from_joining(keeps_listening: bool) {
         config
     };
     let outcomes = launch(config, &HOSTS, |candidate| match candidate.rank {
-        2 => Err(keeps_listening.then_some(candidate)),
+        2 => Err(keeps_listening.then(|| Box::new(candidate))),
         _ => Ok(candidate.join(SHORT)),
     });
     outcomes.into_iter().flatten().for_each(|outcome| assert_blames(outcome, 2, ""));
