@@ -13,8 +13,9 @@ use crate::network::NetworkArgs;
 use crate::secret::SecretArgs;
 use crate::shard::{ShardArgs, count};
 
-/// Below this, a second wait in every step costs more than the shards' work on the dense parameters.
-const ALL_REDUCE_FROM_FLOATS: usize = 1 << 14;
+/// With fewer dense gradients from all workers together, a second wait in every step costs more than the
+/// shards' work on them.
+const ALL_REDUCE_FROM_FLOATS: usize = 200_000;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -70,16 +71,16 @@ pub struct TrainingArgs {
     /// The widths of the perceptron's layers [default: 64,32]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     hidden: Option<Vec<usize>>,
-    /// The penalty on each use of an embedding
+    /// The penalty on each use of an embedding [default: 0.003]
     #[arg(long, value_name = "X")]
     l2: Option<f32>,
     /// The update rule
     #[arg(long, default_value = "adagrad", value_name = "NAME")]
     optimizer: OptimizerName,
-    /// The learning rate of the ids' rows
+    /// The learning rate of the ids' rows [default: by optimizer and model; 0.05]
     #[arg(long, value_name = "X")]
     lr: Option<f32>,
-    /// The learning rate of all other parameters
+    /// The learning rate of all other parameters [default: by optimizer; 0.01]
     #[arg(long, value_name = "X")]
     dense_lr: Option<f32>,
     /// Rows in a step, over all workers
@@ -184,7 +185,7 @@ impl DensePath {
         match self {
             Self::Ps => false,
             Self::Allreduce => true,
-            Self::Auto => workers == 1 || dense_len >= ALL_REDUCE_FROM_FLOATS,
+            Self::Auto => workers == 1 || dense_len * workers >= ALL_REDUCE_FROM_FLOATS,
         }
     }
 }
