@@ -41,9 +41,13 @@ impl Placement {
         Self { owner_of_partition, dense_floats: vec![0; owners] }
     }
 
+    pub(crate) fn owners(&self) -> usize {
+        self.dense_floats.len()
+    }
+
     #[inline]
     pub(crate) fn owner(&self, dense: Option<DenseLayout>, id: u64) -> usize {
-        match (self.dense_floats.len(), dense) {
+        match (self.owners(), dense) {
             (1, _) => 0,
             (owners, Some(layout)) => (layout.first_owner + id as usize) % owners,
             (_, None) => self.owner_of_partition[mix(id) as usize % PARTITIONS].into(),
@@ -52,8 +56,7 @@ impl Placement {
 
     /// Deals a tensor's blocks round the owners, starting with the one that holds least.
     pub(crate) fn plan_dense(&self, len: usize) -> DenseLayout {
-        let first_owner =
-            (0..self.dense_floats.len()).min_by_key(|&owner| self.dense_floats[owner]).unwrap_or(0);
+        let first_owner = (0..self.owners()).min_by_key(|&owner| self.dense_floats[owner]).unwrap_or(0);
         DenseLayout { len, first_owner }
     }
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use crate::memory::Memory;
 use crate::{Error, Region, Remote};
 
+const HINTS: usize = 64;
+
 /// A piece of a gather list.
 #[derive(Clone)]
 pub enum Span<'a> {
@@ -59,13 +61,15 @@ struct Contents {
     buffer_len: usize,
     /// The buffer's memory, then every region that a gather list has named.
     memories: Vec<Arc<Memory>>,
-    last_memory: usize,
+    /// Where in `memories` a region may be, by its number: a gather list hops between many.
+    hints: [u32; HINTS],
     operations: Vec<Operation>,
     segments: Vec<Segment>,
     connection: Option<u32>,
     notice: Option<u16>,
     notice_number: u64,
     tag: u64,
+    streaming: bool,
 }
 
 // SAFETY: the pointers lead into `memories`, which any thread may use, and the buffer is this batch's alone.
@@ -90,13 +94,14 @@ impl Batch {
             buffer: memory.mapping.as_ptr().wrapping_add(index * stride),
             buffer_len: bytes,
             memories: vec![memory.clone()],
-            last_memory: 0,
+            hints: [0; HINTS],
             operations: Vec::new(),
             segments: Vec::new(),
             connection: None,
             notice: None,
             notice_number: 0,
             tag: 0,
+            streaming: false,
         };
         (0..count).map(|index| Self(Box::new(batch(index)))).collect()
     }
@@ -156,7 +161,6 @@ impl Batch {
         contents.operations.clear();
         contents.segments.clear();
         contents.memories.truncate(1);
-        contents.last_memory = 0;
         contents.connection = None;
         contents.notice = None;
     }
@@ -169,6 +173,17 @@ impl Batch {
     /// Marks the batch, to know it when it completes. The peer does not see the mark.
     pub fn set_tag(&mut self, tag: u64) {
         self.0.tag = tag;
+    }
+
+    /// Hints that long writes should bypass the cache. Over shared memory, that moves work from this core to
+    /// the peer's. It outlasts [`clear`](Self::clear).
+    pub fn set_streaming(&mut self, streaming: bool) {
+        self.0.streaming = streaming;
+    }
+
+    #[inline]
+    pub(crate) fn is_streaming(&self) -> bool {
+        self.0.streaming
     }
 
     /// Adds an operation, or leaves the batch as it was.
@@ -287,16 +302,17 @@ impl Contents {
         }
     }
 
+    /// Keeps a region's memory alive, and returns its position in `memories`.
     #[inline]
     fn retain(&mut self, memory: &Arc<Memory>) -> u32 {
-        if !Arc::ptr_eq(&self.memories[self.last_memory], memory) {
-            self.last_memory =
-                self.memories.iter().position(|held| Arc::ptr_eq(held, memory)).unwrap_or_else(|| {
-                    self.memories.push(memory.clone());
-                    self.memories.len() - 1
-                });
+        let hint = &mut self.hints[memory.number % HINTS];
+        if !self.memories.get(*hint as usize).is_some_and(|held| Arc::ptr_eq(held, memory)) {
+            *hint = self.memories.iter().position(|held| Arc::ptr_eq(held, memory)).unwrap_or_else(|| {
+                self.memories.push(memory.clone());
+                self.memories.len() - 1
+            }) as u32;
         }
-        self.last_memory as u32
+        *hint
     }
 }
 

@@ -115,7 +115,7 @@ impl Config {
             rdma: RdmaSettings::default(),
             connect_timeout: Duration::from_secs(30),
             peer_timeout: Duration::from_secs(30),
-            spin: Duration::from_micros(if alone { 0 } else { 50 }),
+            spin: Duration::from_micros(if alone { 0 } else { 500 }),
         }
     }
 }

@@ -33,6 +33,7 @@
 //! ```
 
 mod batch;
+mod cache;
 mod collective;
 mod config;
 mod connection;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use serde::{Deserialize, Serialize};
 
 use crate::batch::{Operation, Verb};
+use crate::cache::{self, prefetch};
 use crate::doorbell::{Button, Doorbell};
 use crate::error::explain;
 use crate::link::{Link, LinkError, NOTICE_WINDOW, Traffic, Watch};
@@ -13,7 +14,7 @@ use crate::memory::{Access, Mapping, Memory, PeerMapping};
 use crate::{Batch, RemoteKey, Transport};
 
 /// How many operations or segments ahead of the copy their source is prefetched.
-const PREFETCH_DISTANCE: usize = 16;
+const PREFETCH_DISTANCE: usize = 32;
 /// A cell holds a notice, then the low bits of its sender's `taken`, then those of its own number.
 const COUNT_BITS: u32 = 24;
 const COUNT_MASK: u64 = (1 << COUNT_BITS) - 1;
@@ -100,7 +101,14 @@ impl ShmLink {
     /// Maps all that the batch names, so that a stale key stops it before any byte moves.
     fn map_remotes(&mut self, batch: &Batch, keys: &[RemoteKey]) -> Result<(), LinkError> {
         self.mappings.resize_with(keys.len(), || None);
+        // A chain of row reads names a few keys thousands of times.
+        let mut checked = 0u128;
         for operation in batch.operations() {
+            let bit = 1u128.checked_shl(operation.remote).unwrap_or(0);
+            if checked & bit != 0 {
+                continue;
+            }
+            checked |= bit;
             match &mut self.mappings[operation.remote as usize] {
                 Some(mapping) if mapping.is_live() => {}
                 Some(_) => return Err(stale_key()),
@@ -134,7 +142,9 @@ impl ShmLink {
                 };
                 // SAFETY: the batch keeps its segments mapped, and lends its buffer to nobody while posted.
                 // The operation lies within its key, and the mapping has that key's length and access.
-                unsafe { from.copy_to_nonoverlapping(to, segment.len) };
+                unsafe {
+                    cache::copy(from, to, segment.len, batch.is_streaming() && operation.verb == Verb::Write)
+                };
                 remote = remote.wrapping_add(segment.len);
             }
         }
@@ -227,24 +237,5 @@ impl Link for ShmLink {
 
     fn quiesce(mut self: Box<Self>, traffic: &mut Traffic) {
         _ = self.receive(traffic);
-    }
-}
-
-/// Starts loading the first lines of a copy; the hardware prefetcher takes over on long ones.
-#[inline]
-fn prefetch(start: *const u8, len: usize) {
-    let first_line = start.map_addr(|address| address & !63);
-    for offset in (0..start.addr() % 64 + len.min(512)).step_by(64) {
-        let line = first_line.wrapping_add(offset);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch reads nothing, and faults on no address.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch(line.cast(), std::arch::x86_64::_MM_HINT_T0);
-        }
-        #[cfg(target_arch = "aarch64")]
-        // SAFETY: as above.
-        unsafe {
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
     }
 }

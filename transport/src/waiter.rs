@@ -10,6 +10,8 @@ use crate::{Connection, Endpoint, Error};
 
 /// Links have deadlines of their own, which they check only when they run.
 const SLEEP_MAX: Duration = Duration::from_millis(500);
+/// The kernel likes to put a woken peer on the waker's core, where it would wait for the spin to end.
+const YIELD_AFTER: Duration = Duration::from_micros(20);
 const POLLS_PER_CLOCK_READ: u32 = 16;
 
 /// Lets one thread wait for news on any of its connections.
@@ -93,6 +95,8 @@ impl Sleeper {
             }
             if waited >= self.spin {
                 self.sleep(connections, waker, (timeout - waited).min(SLEEP_MAX));
+            } else if waited >= YIELD_AFTER {
+                std::thread::yield_now();
             }
         }
     }

@@ -28,6 +28,8 @@ struct Declared {
     declaration: Declaration,
     /// Where rows lie, if the table is pulled directly.
     remembered: Option<Index>,
+    /// How many more pulls go without a look for repeated ids.
+    unsifted_pulls: u32,
 }
 
 /// One worker's connections to every shard. Dropping it leaves the job.
@@ -238,7 +240,7 @@ impl Client {
         if let Some(layout) = declaration.dense {
             self.placement.add_dense(layout);
         }
-        self.tables.push(Declared { declaration, remembered });
+        self.tables.push(Declared { declaration, remembered, unsifted_pulls: 0 });
         Ok(Table { client: self.id, number: self.tables.len() as u32 - 1 })
     }
 }

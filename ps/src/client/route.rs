@@ -1,8 +1,10 @@
 //! Sorts the ids of one pull or push by owner, each id once.
 
+use super::types::Selector;
 use crate::index::{ABSENT, Index, SmallIndex};
 use crate::placement::{DenseLayout, Placement};
 use crate::wire::Slot;
+use crate::wire::call::Declaration;
 
 /// Ends a chain of repeats.
 const NO_REPEAT: u32 = u32::MAX;
@@ -37,14 +39,25 @@ pub(super) struct Scratch {
 }
 
 impl Route {
-    pub(super) fn reset(&mut self, table: usize, dim: usize, owners: usize) {
-        (self.table, self.dim, self.repeats) = (table, dim, 0);
+    pub(super) fn plan(
+        &mut self,
+        selector: Selector,
+        table: &Declaration,
+        placement: &Placement,
+        scratch: &mut Scratch,
+    ) {
+        (self.table, self.dim, self.repeats) = (selector.table.number as usize, table.spec.dim, 0);
         self.next_repeat.clear();
-        self.legs.resize_with(owners, Leg::default);
+        self.legs.resize_with(placement.owners(), Leg::default);
         for leg in &mut self.legs {
             leg.ids.clear();
             leg.positions.clear();
             leg.direct.clear();
+        }
+        match (table.dense, selector.ids.unwrap_or_default()) {
+            (Some(layout), _) => self.add_blocks(layout, placement),
+            (None, ids) if selector.distinct => self.add_distinct(ids, placement),
+            (None, ids) => self.add_any(ids, placement, scratch),
         }
     }
 
@@ -55,12 +68,12 @@ impl Route {
         leg.positions.push(position as u32);
     }
 
-    pub(super) fn add_blocks(&mut self, layout: DenseLayout, placement: &Placement) {
+    fn add_blocks(&mut self, layout: DenseLayout, placement: &Placement) {
         (0..layout.blocks())
             .for_each(|block| self.add(placement.owner(Some(layout), block as u64), block as u64, block));
     }
 
-    pub(super) fn add_distinct(&mut self, ids: &[u64], placement: &Placement) {
+    fn add_distinct(&mut self, ids: &[u64], placement: &Placement) {
         if let [only] = &mut self.legs[..] {
             only.ids.extend_from_slice(ids);
             return only.positions.extend(0..ids.len() as u32);
@@ -68,7 +81,7 @@ impl Route {
         ids.iter().enumerate().for_each(|(position, &id)| self.add(placement.owner(None, id), id, position));
     }
 
-    pub(super) fn add_any(&mut self, ids: &[u64], placement: &Placement, scratch: &mut Scratch) {
+    fn add_any(&mut self, ids: &[u64], placement: &Placement, scratch: &mut Scratch) {
         scratch.seen.clear();
         scratch.seen.reserve(ids.len());
         scratch.last_position.clear();
@@ -88,22 +101,23 @@ impl Route {
         }
     }
 
-    /// Moves the ids that `remembered` knows to their owner's direct list.
-    pub(super) fn split_direct(&mut self, owner: usize, remembered: &Index, scratch: &mut Scratch) {
-        let leg = &mut self.legs[owner];
-        scratch.slots.resize(leg.ids.len(), ABSENT);
-        remembered.find(&leg.ids, &mut scratch.slots);
-        let mut kept = 0;
-        for (index, &slot) in scratch.slots.iter().enumerate() {
-            if slot == ABSENT {
-                (leg.ids[kept], leg.positions[kept]) = (leg.ids[index], leg.positions[index]);
-                kept += 1;
-            } else {
-                leg.direct.push((Slot(slot), leg.positions[index]));
+    /// Moves the ids that `remembered` knows to their owners' direct lists.
+    pub(super) fn split_direct(&mut self, remembered: &Index, scratch: &mut Scratch) {
+        for leg in &mut self.legs {
+            scratch.slots.resize(leg.ids.len(), ABSENT);
+            remembered.find(&leg.ids, &mut scratch.slots);
+            let mut kept = 0;
+            for (index, &slot) in scratch.slots.iter().enumerate() {
+                if slot == ABSENT {
+                    (leg.ids[kept], leg.positions[kept]) = (leg.ids[index], leg.positions[index]);
+                    kept += 1;
+                } else {
+                    leg.direct.push((Slot(slot), leg.positions[index]));
+                }
             }
+            leg.ids.truncate(kept);
+            leg.positions.truncate(kept);
         }
-        leg.ids.truncate(kept);
-        leg.positions.truncate(kept);
     }
 
     /// The later positions of the id that first stands at `position`, in order.

@@ -15,6 +15,10 @@ use crate::wire::piece::{PUSHES, REFUSES, RequestHeader};
 /// Optimizers stay finite while a step's summed gradient is below this.
 const GRADIENT_SUM_MAX: f32 = 1e15;
 const IDS_MAX: usize = 1 << 30;
+/// Pulling a row twice is harmless. Where a table's repeats are this rare, looking for them costs more than
+/// it saves, so its next few pulls go as they are.
+const REPEATS_RARE_BELOW_ONE_IN: usize = 16;
+const UNSIFTED_PULLS: u32 = 15;
 /// A shard knows which worker is late, so its deadline comes first.
 const SHARD_HEAD_START: Duration = Duration::from_secs(5);
 
@@ -85,69 +89,58 @@ impl Client {
 
     fn route(&mut self, sends: &[Push], pulls: &[Pull]) -> Result<(), Error> {
         self.owners()?;
-        let mut routes = std::mem::take(&mut self.send_routes);
-        let routed =
-            self.route_each(&mut routes, sends.iter().map(|send| (send.selector, send.values.len())));
-        self.send_routes = routes;
-        routed?;
-        for (index, route) in self.send_routes[..sends.len()].iter().enumerate() {
-            if self.send_routes[..index].iter().any(|earlier| earlier.table == route.table) {
-                let name = &self.tables[route.table].declaration.spec.name;
+        sends.iter().try_for_each(|send| self.check(send.selector, send.values.len()))?;
+        pulls.iter().try_for_each(|pull| self.check(pull.selector, pull.values.len()))?;
+        self.send_routes.resize_with(self.send_routes.len().max(sends.len()), Route::default);
+        for (index, (route, send)) in self.send_routes.iter_mut().zip(sends).enumerate() {
+            let declaration = &self.tables[send.selector.table.number as usize].declaration;
+            if sends[..index].iter().any(|earlier| earlier.selector.table == send.selector.table) {
+                let name = &declaration.spec.name;
                 return Err(Error::Invalid(format!(
                     "table {name:?} is pushed twice in one step; join the two pushes"
                 )));
             }
+            route.plan(send.selector, declaration, &self.placement, &mut self.scratch);
         }
-        let mut routes = std::mem::take(&mut self.pull_routes);
-        let routed =
-            self.route_each(&mut routes, pulls.iter().map(|pull| (pull.selector, pull.values.len())));
-        self.pull_routes = routes;
-        routed?;
-        for route in &mut self.pull_routes[..pulls.len()] {
-            let table = &self.tables[route.table];
+        self.pull_routes.resize_with(self.pull_routes.len().max(pulls.len()), Route::default);
+        for (route, Pull { selector, .. }) in self.pull_routes.iter_mut().zip(pulls) {
+            let table = &mut self.tables[selector.table.number as usize];
+            let distinct = selector.distinct || table.unsifted_pulls > 0;
+            route.plan(
+                Selector { distinct, ..*selector },
+                &table.declaration,
+                &self.placement,
+                &mut self.scratch,
+            );
+            table.unsifted_pulls = match selector.ids {
+                Some(ids) if !distinct && route.repeats < ids.len() / REPEATS_RARE_BELOW_ONE_IN => {
+                    UNSIFTED_PULLS
+                }
+                _ => table.unsifted_pulls.saturating_sub(1),
+            };
             if let Some(remembered) = &table.remembered {
-                (0..self.links.len())
-                    .for_each(|owner| route.split_direct(owner, remembered, &mut self.scratch));
+                route.split_direct(remembered, &mut self.scratch);
             }
-            if table.declaration.dense.is_none() {
-                self.stats.rows_pulled_direct +=
-                    route.legs.iter().map(|leg| leg.direct.len() as u64).sum::<u64>();
-                self.stats.rows_pulled_gathered +=
-                    route.legs.iter().map(|leg| leg.ids.len() as u64).sum::<u64>();
+            for leg in route.legs.iter().filter(|_| selector.ids.is_some()) {
+                self.stats.rows_pulled_direct += leg.direct.len() as u64;
+                self.stats.rows_pulled_gathered += leg.ids.len() as u64;
             }
         }
         Ok(())
     }
 
-    /// Takes each selector with the number of floats that the caller has for it.
-    fn route_each<'a>(
-        &mut self,
-        routes: &mut Vec<Route>,
-        selectors: impl ExactSizeIterator<Item = (Selector<'a>, usize)>,
-    ) -> Result<(), Error> {
-        routes.resize_with(routes.len().max(selectors.len()), Route::default);
-        for (route, (selector, floats)) in routes.iter_mut().zip(selectors) {
-            let declaration = self.resolve(selector.table, selector.ids.is_none())?;
-            let (name, dim, ids) =
-                (&declaration.spec.name, declaration.spec.dim, selector.ids.unwrap_or_default());
-            let needed = declaration.dense.map_or(ids.len() * dim, |layout| layout.len);
-            if ids.len() > IDS_MAX {
-                return Err(Error::Invalid(format!(
-                    "{} ids of table {name:?} are over the limit of 2^30",
-                    ids.len()
-                )));
-            }
-            if floats != needed {
-                return Err(Error::Invalid(format!(
-                    "{name:?} needs {needed} floats here, but was given {floats}"
-                )));
-            }
-            route.reset(selector.table.number as usize, dim, self.links.len());
-            match declaration.dense {
-                Some(layout) => route.add_blocks(layout, &self.placement),
-                None if selector.distinct => route.add_distinct(ids, &self.placement),
-                None => route.add_any(ids, &self.placement, &mut self.scratch),
-            }
+    /// `floats` is how many the caller has for the selected rows.
+    fn check(&self, selector: Selector, floats: usize) -> Result<(), Error> {
+        let declaration = self.resolve(selector.table, selector.ids.is_none())?;
+        let (name, ids) = (&declaration.spec.name, selector.ids.map_or(0, <[u64]>::len));
+        if ids > IDS_MAX {
+            return Err(Error::Invalid(format!("{ids} ids of table {name:?} are over the limit of 2^30")));
+        }
+        let needed = declaration.dense.map_or(ids * declaration.spec.dim, |layout| layout.len);
+        if floats != needed {
+            return Err(Error::Invalid(format!(
+                "{name:?} needs {needed} floats here, but was given {floats}"
+            )));
         }
         Ok(())
     }

@@ -158,9 +158,9 @@ pub struct Published {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Distinct rows of sparse tables that it read itself.
+    /// Rows of sparse tables that it read itself.
     pub rows_pulled_direct: u64,
-    /// Distinct rows of sparse tables that shards sent it.
+    /// Rows of sparse tables that shards sent it.
     pub rows_pulled_gathered: u64,
     /// Steps that some worker refused.
     pub steps_refused: u64,

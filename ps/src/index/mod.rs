@@ -106,33 +106,37 @@ impl Index {
 
     /// Gives each id's value, or `ABSENT`, with the cache misses of many lookups overlapped.
     pub(crate) fn find(&self, ids: &[u64], values: &mut [u32]) {
+        self.find_and(ids, values, |_| {});
+    }
+
+    /// As `find`, and shows `found` each value at once, so that it can start loading what the value leads to.
+    #[inline]
+    pub(crate) fn find_and(&self, ids: &[u64], values: &mut [u32], found: impl Fn(u32)) {
         assert_eq!(ids.len(), values.len());
-        let home = |id: u64, step: usize| {
-            let hash = self.hasher.hash(id);
-            let bucket =
-                &self.buckets(self.place(hash))[(hash as usize).wrapping_add(step) % SEGMENT_BUCKETS];
-            prefetch(&bytemuck::bytes_of(bucket)[..1]);
-            bucket
-        };
         let Some(&first) = ids.first() else { return };
-        let mut ahead = [home(first, 0); LOOKAHEAD];
-        ahead.iter_mut().zip(ids).for_each(|(bucket, &id)| *bucket = home(id, 0));
+        // They often come straight from another core or from the NIC.
+        prefetch(&ids[..ids.len().min(1024)]);
+        let mut ahead = [self.fetch(first, 0); LOOKAHEAD];
+        ahead.iter_mut().zip(ids).for_each(|(bucket, &id)| *bucket = self.fetch(id, 0));
         for (position, (&id, value)) in ids.iter().zip(&mut *values).enumerate() {
             let bucket = ahead[position % LOOKAHEAD];
             if let Some(&later) = ids.get(position + LOOKAHEAD) {
-                ahead[position % LOOKAHEAD] = home(later, 0);
+                ahead[position % LOOKAHEAD] = self.fetch(later, 0);
             }
             *value = match bucket.find(id) {
-                Some(value) => value,
+                Some(value) => {
+                    found(value);
+                    value
+                }
                 None if bucket.has_overflowed() => {
-                    home(id, 1);
+                    self.fetch(id, 1);
                     UNSETTLED
                 }
                 None => ABSENT,
             };
         }
         for (&id, value) in ids.iter().zip(values).filter(|(_, value)| **value == UNSETTLED) {
-            *value = self.get(id).unwrap_or(ABSENT);
+            *value = self.get(id).inspect(|&value| found(value)).unwrap_or(ABSENT);
         }
     }
 
@@ -156,6 +160,15 @@ impl Index {
     /// The ids and values of one part: at most 4,096, in no particular order.
     pub(crate) fn entries(&self, part: usize) -> impl Iterator<Item = (u64, u32)> {
         self.buckets(self.segments[part].place).iter().flat_map(Bucket::entries)
+    }
+
+    /// Starts loading the bucket that a lookup reaches after `step` others.
+    #[inline(always)]
+    fn fetch(&self, id: u64, step: usize) -> &Bucket {
+        let hash = self.hasher.hash(id);
+        let bucket = &self.buckets(self.place(hash))[(hash as usize).wrapping_add(step) % SEGMENT_BUCKETS];
+        prefetch(&bytemuck::bytes_of(bucket)[..1]);
+        bucket
     }
 
     #[inline]

@@ -37,7 +37,7 @@ impl SmallIndex {
     }
 
     /// The id's position in `ids`, and whether it has just been added.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn number(&mut self, id: u64) -> (usize, bool) {
         let cell = self.cell_for(id);
         let is_new = self.cells[cell] == 0;
@@ -48,7 +48,7 @@ impl SmallIndex {
         (self.cells[cell] as usize - 1, is_new)
     }
 
-    #[inline]
+    #[inline(always)]
     fn cell_for(&self, id: u64) -> usize {
         let mask = self.cells.len() - 1;
         let mut cell = self.hasher.hash(id) as usize & mask;

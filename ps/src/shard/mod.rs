@@ -164,13 +164,15 @@ impl Shard {
             call::send(&mut connection, &Welcome { threads: self.config.threads, inbox: inbox.key() })?;
             Ok::<_, Error>((inbox, batches))
         })();
-        let (inbox, batches) = match prepared {
+        let (inbox, mut batches) = match prepared {
             Ok(memory) => memory,
             Err(error) => {
                 connection.abort(&error.to_string());
                 return Err(error);
             }
         };
+        // A shard with a core of its own is the bottleneck; one that shares the worker's shares its cache too.
+        batches.iter_mut().for_each(|batch| batch.set_streaming(!self.endpoint.config().spin.is_zero()));
         let mailbox = Mailbox::new(connection, inbox, batches, &hello.inbox);
         roll.joined.insert((hello.rank, hello.thread));
         roll.owners[hello.thread].tell(Ok(Member::new(hello.rank, mailbox, hello.step_timeout)));

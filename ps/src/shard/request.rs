@@ -59,7 +59,7 @@ pub(super) struct Reply<'a> {
 /// Rows this wide go by a gather list over table memory; narrower ones are copied into one block first.
 /// A NIC or the kernel pays tens of nanoseconds for each entry of a list.
 pub(super) fn gather_from_bytes(transport: Transport) -> usize {
-    if transport == Transport::Shm { 256 } else { 2048 }
+    if transport == Transport::Shm { 1024 } else { 2048 }
 }
 
 impl<'a> Reply<'a> {

@@ -105,6 +105,12 @@ impl Slabs {
     pub(super) fn prefetch_weights(&self, slot: Slot) {
         prefetch_start(&self.slabs[slot.slab()].weights[byte_range(slot, self.dim)]);
     }
+
+    #[inline(always)]
+    pub(super) fn prefetch_with_state(&self, slot: Slot) {
+        self.prefetch_weights(slot);
+        prefetch_start(&self.slabs[slot.slab()].state[byte_range(slot, self.state_len)]);
+    }
 }
 
 #[inline]
@@ -127,9 +133,7 @@ pub(super) struct Selection<'a> {
 impl Rows for Selection<'_> {
     #[inline(always)]
     fn prefetch(&self, index: usize) {
-        let slot = Slot(self.slots[index]);
-        self.slabs.prefetch_weights(slot);
-        prefetch_start(&self.slabs.slabs[slot.slab()].state[byte_range(slot, self.slabs.state_len)]);
+        self.slabs.prefetch_with_state(Slot(self.slots[index]));
     }
 
     #[inline(always)]

@@ -15,9 +15,8 @@ use crate::spec::Initializer;
 use crate::wire::Slot;
 use crate::wire::call::{Bookmark, Census, Declaration, Page};
 
-const PREFETCH_ROWS: usize = 16;
-/// Rows that are looked up and then updated together, while their buckets are still in cache.
-const UPDATE_ROWS: usize = 1024;
+/// Rows are looked up, and then updated while they are still in cache, about this much at a time.
+const UPDATE_BYTES: usize = 64 << 10;
 const PAGE_BYTES: usize = 512 << 10;
 
 /// How a step's summed gradients are applied.
@@ -59,19 +58,17 @@ impl Table {
         })
     }
 
-    /// Gives each id's slot, or `ABSENT`. It creates nothing.
+    /// Gives each id's slot, or `ABSENT`. It creates nothing, and starts loading the rows: their misses
+    /// overlap with the index's.
     pub(super) fn find(&self, ids: &[u64], slots: &mut [u32]) {
-        self.index.find(ids, slots);
+        self.index.find_and(ids, slots, |slot| self.slabs.prefetch_weights(Slot(slot)));
     }
 
     /// Copies rows out; an absent id has its first values.
     pub(super) fn gather(&self, ids: &[u64], slots: &[u32], rows: &mut [f32]) {
-        let prefetch = |&slot: &u32| (slot != ABSENT).then(|| self.slabs.prefetch_weights(Slot(slot)));
-        slots.iter().take(PREFETCH_ROWS).for_each(|slot| _ = prefetch(slot));
-        for (position, row) in rows.chunks_exact_mut(self.dim).enumerate() {
-            slots.get(position + PREFETCH_ROWS).map(prefetch);
-            match slots[position] {
-                ABSENT => self.initializer.fill(ids[position], row),
+        for ((row, &id), &slot) in rows.chunks_exact_mut(self.dim).zip(ids).zip(slots) {
+            match slot {
+                ABSENT => self.initializer.fill(id, row),
                 slot => cpu::copy_row(row, self.slabs.row(Slot(slot))),
             }
         }
@@ -79,7 +76,8 @@ impl Table {
 
     /// Updates the rows of distinct ids, creating those that are new.
     pub(super) fn apply(&mut self, update: Update, ids: &[u64], gradients: &[f32]) -> Result<(), Error> {
-        for (ids, gradients) in ids.chunks(UPDATE_ROWS).zip(gradients.chunks(UPDATE_ROWS * self.dim)) {
+        let rows = (UPDATE_BYTES / (self.dim * size_of::<f32>())).min(1024);
+        for (ids, gradients) in ids.chunks(rows).zip(gradients.chunks(rows * self.dim)) {
             self.find_or_create(ids)?;
             let mut rows = Selection { slabs: &mut self.slabs, slots: &self.slots };
             cpu::update(
@@ -105,7 +103,7 @@ impl Table {
 
     fn find_or_create(&mut self, ids: &[u64]) -> Result<(), Error> {
         self.slots.resize(ids.len(), ABSENT);
-        self.index.find(ids, &mut self.slots);
+        self.index.find_and(ids, &mut self.slots, |slot| self.slabs.prefetch_with_state(Slot(slot)));
         match self.slots.iter().filter(|&&slot| slot == ABSENT).count() {
             0 => Ok(()),
             absent => self.create(ids, absent).map_err(|cause| {

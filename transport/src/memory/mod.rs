@@ -5,7 +5,7 @@ mod mapping;
 mod region;
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
@@ -35,14 +35,23 @@ pub(crate) struct Memory {
     pub(crate) registration: Option<Registration>,
     pub(crate) mapping: Mapping,
     pub(crate) key: RemoteKey,
+    /// Counts this process's memories.
+    pub(crate) number: usize,
     revoked: AtomicBool,
 }
 
 impl Memory {
     pub(crate) fn new(mapping: Mapping, registration: Option<Registration>, access: Access) -> Self {
+        static NEXT_NUMBER: AtomicUsize = AtomicUsize::new(0);
         let key = RemoteKey::new(&mapping, registration.as_ref().map(Registration::rkeys), access);
         mapping.publish(key.token());
-        Self { registration, mapping, key, revoked: AtomicBool::new(false) }
+        Self {
+            registration,
+            mapping,
+            key,
+            number: NEXT_NUMBER.fetch_add(1, Relaxed),
+            revoked: AtomicBool::new(false),
+        }
     }
 
     pub(crate) fn is_revoked(&self) -> bool {

@@ -13,6 +13,7 @@ use farpull_ps::{Client, ClientConfig, Optimizer, Pull, Push, Shard, ShardConfig
 use farpull_transport::{Config, Endpoint, Secret};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use self::bare::Bare;
 
@@ -33,11 +34,21 @@ fn endpoint(secret: Secret, transport: &str) -> Result<Endpoint> {
     Ok(Endpoint::new(config)?)
 }
 
+/// Binds this thread, and those that it starts, to one of the cores that it may use.
+fn pin_to_core(position: usize) -> Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+    let mut only = CpuSet::new();
+    only.set(cores.take(position + 1).last().ok_or("no core")?);
+    Ok(sched_setaffinity(None, &only)?)
+}
+
 fn main() -> Result<()> {
     let argument = |position, default: &str| std::env::args().nth(position).unwrap_or(default.into());
     let (path, transport) = (argument(1, "auto"), argument(2, "shm"));
     if path == "shard" {
         let endpoint = endpoint(Secret::new(&std::env::var("FARPULL_SECRET")?)?, &transport)?;
+        pin_to_core(1)?;
         let mut config = ShardConfig::default();
         config.join_timeout = Duration::from_secs(30);
         let shard = Shard::bind(&endpoint, "127.0.0.1:0", config)?;
@@ -50,9 +61,11 @@ fn main() -> Result<()> {
     let mut shard = command.stdout(Stdio::piped()).spawn()?;
     let address =
         BufReader::new(shard.stdout.take().ok_or("no pipe")?).lines().next().ok_or("no shard")??;
+    let endpoint = endpoint(secret, &transport)?;
+    pin_to_core(0)?;
     let mut config = ClientConfig::new(0, 1);
     (config.pull, config.remembered_rows) = (path.parse()?, 2 * ROWS);
-    measure(Client::connect(&endpoint(secret, &transport)?, &[address], config)?, shard.id())?;
+    measure(Client::connect(&endpoint, &[address], config)?, shard.id())?;
     shard.wait()?;
     Ok(())
 }
