@@ -8,6 +8,7 @@ use farpull_worker::data::Options;
 use farpull_worker::defaults::{ADAGRAD_EPS, ADAM_LRS, BATCH_SIZE, EPOCHS};
 use farpull_worker::models::ModelKind;
 use farpull_worker::train::Settings;
+use serde::{Deserialize, Serialize};
 
 use crate::network::NetworkArgs;
 use crate::secret::SecretArgs;
@@ -129,7 +130,7 @@ pub struct JobArgs {
     device: String,
 }
 
-#[derive(Debug, Clone, Copy, ValueEnum)]
+#[derive(Debug, Clone, Copy, ValueEnum, Serialize, Deserialize)]
 pub enum DensePath {
     Ps,
     Allreduce,

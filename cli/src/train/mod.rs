@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use farpull_ps::saved::Destination;
 use farpull_transport::{Secret, Transport};
 use farpull_worker::data::{self, Dataset};
-use farpull_worker::models::Model;
 
 pub use self::args::Args;
 use self::args::DataArgs;
@@ -36,17 +35,14 @@ pub fn run(args: &Args) -> Result<(), Failure> {
 
     let data = args.data.clone();
     let (train, test) = launcher.interruptibly(move || scan(&data))?;
-    let dense_len =
-        Model::new(settings.model.clone(), train.schema().shape()).map_err(Failure::input)?.dense_len();
-    let all_reduce = args.job.dense.is_all_reduce(dense_len, args.job.workers);
 
     let shards = match &args.job.connect[..] {
         [] => start_shards(&mut launcher, args, &wiring)?,
         addresses => addresses.to_vec(),
     };
     let draft = destination.as_ref().map(|destination| destination.draft().into());
-    let (workers, pull) = (args.job.workers, args.job.pull);
-    let orders = WorkerOrders { wiring, shards, workers, pull, all_reduce, settings, train, test, draft };
+    let (workers, pull, dense) = (args.job.workers, args.job.pull, args.job.dense);
+    let orders = WorkerOrders { wiring, shards, workers, pull, dense, settings, train, test, draft };
     let outcomes = run_workers(&mut launcher, &orders)?;
     launcher.finish()?;
     destination.map(Destination::publish).transpose()?;
@@ -105,27 +101,18 @@ fn describe(data: &Dataset) -> String {
 fn start_shards(launcher: &mut Launcher<News>, args: &Args, wiring: &Wiring) -> Result<Vec<String>, Failure> {
     let orders = ShardOrders { wiring: wiring.clone(), shard: args.job.shard.clone() };
     (0..args.job.shards).try_for_each(|number| launcher.start(Role::Shard(number), &orders))?;
-    hear_addresses(launcher, Role::Shard, args.job.shards, start_timeout(&args.network))
-}
-
-/// Waits until `count` children in one role have said where they listen.
-fn hear_addresses(
-    launcher: &mut Launcher<News>,
-    role: fn(usize) -> Role,
-    count: usize,
-    timeout: Duration,
-) -> Result<Vec<String>, Failure> {
-    let (mut addresses, deadline) = (vec![None; count], Instant::now() + timeout);
-    while let Some(late) = addresses.iter().position(Option::is_none).map(role) {
+    let timeout = start_timeout(&args.network);
+    let (mut addresses, deadline) = (vec![None; args.job.shards], Instant::now() + timeout);
+    while let Some(late) = addresses.iter().position(Option::is_none) {
         match launcher.hear(Some(deadline))? {
-            Some(Heard::News(Role::Shard(number) | Role::Worker(number), News::Listening(address))) => {
+            Some(Heard::News(Role::Shard(number), News::Listening(address))) => {
                 addresses[number] = Some(address)
             }
             Some(Heard::Log(line)) => console::note(&line),
             Some(Heard::News(..)) => {}
             None => {
                 return Err(Failure::system(format!(
-                    "{late} did not start in {timeout:?}; if this host is only slow, raise --peer-timeout"
+                    "shard {late} did not start in {timeout:?}; if this host is only slow, raise --peer-timeout"
                 )));
             }
         }
@@ -136,16 +123,18 @@ fn hear_addresses(
 /// Returns their outcomes in rank order. The processes watch each other, so the launcher needs no deadline.
 fn run_workers(launcher: &mut Launcher<News>, orders: &WorkerOrders) -> Result<Vec<Outcome>, Failure> {
     (0..orders.workers).try_for_each(|rank| launcher.start(Role::Worker(rank), orders))?;
-    if orders.all_reduce {
-        let addresses =
-            hear_addresses(launcher, Role::Worker, orders.workers, start_timeout(&orders.wiring.network))?;
-        (0..orders.workers).for_each(|rank| launcher.answer(Role::Worker(rank), &addresses));
-    }
     let mut meter = Meter::new(orders.settings.steps(orders.train.rows()));
+    let mut addresses = vec![None; orders.workers];
     let mut outcomes: Vec<Option<Outcome>> = (0..orders.workers).map(|_| None).collect();
     while let Some(late) = outcomes.iter().position(Option::is_none) {
         match launcher.hear(None)? {
             Some(Heard::News(Role::Worker(rank), News::Done(outcome))) => outcomes[rank] = Some(outcome),
+            Some(Heard::News(Role::Worker(rank), News::Listening(address))) => {
+                addresses[rank] = Some(address);
+                if let Some(all) = addresses.iter().cloned().collect::<Option<Vec<String>>>() {
+                    (0..orders.workers).for_each(|rank| launcher.answer(Role::Worker(rank), &all));
+                }
+            }
             Some(Heard::News(_, News::Progress(progress))) => meter.show(&progress),
             Some(Heard::Log(line)) => meter.note(&line),
             Some(Heard::News(..)) => {}

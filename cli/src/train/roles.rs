@@ -8,9 +8,11 @@ use farpull_ps::{Client, ClientConfig, PullPath, Shard};
 use farpull_transport::{Endpoint, Group, Secret, Transport};
 use farpull_worker::data::Dataset;
 use farpull_worker::metrics::Metrics;
+use farpull_worker::models::Model;
 use farpull_worker::train::{Error, Progress, Settings, Trainer};
 use serde::{Deserialize, Serialize};
 
+use super::args::DensePath;
 use crate::failure::{Failure, Kind};
 use crate::launch;
 use crate::network::{NetworkArgs, Peers};
@@ -40,7 +42,7 @@ pub struct WorkerOrders {
     pub shards: Vec<String>,
     pub workers: usize,
     pub pull: PullPath,
-    pub all_reduce: bool,
+    pub dense: DensePath,
     pub settings: Settings,
     pub train: Dataset,
     pub test: Option<Dataset>,
@@ -60,6 +62,7 @@ pub enum News {
 pub struct Outcome {
     pub progress: Progress,
     pub test: Metrics,
+    pub all_reduce: bool,
     pub transports: Vec<Transport>,
     pub rows_pulled_direct: u64,
     pub rows_pulled_gathered: u64,
@@ -93,7 +96,12 @@ pub fn work(rank: usize, orders: WorkerOrders) -> Result<(), Failure> {
     config.pull = orders.pull;
     let (endpoint, timeout) = (orders.wiring.endpoint()?, config.step_timeout);
     let mut client = Client::connect(&endpoint, &orders.shards, config)?;
-    let group = orders.all_reduce.then(|| join_group(&endpoint, rank, timeout)).transpose()?;
+    // Not the launcher's job: a model can exhaust memory, and the launcher must live to say so.
+    let dense_len = Model::new(orders.settings.model.clone(), orders.train.schema().shape())
+        .map_err(Failure::input)?
+        .dense_len();
+    let all_reduce = orders.dense.is_all_reduce(dense_len, orders.workers);
+    let group = all_reduce.then(|| join_group(&endpoint, rank, timeout)).transpose()?;
     match train(&mut client, group, &orders) {
         Ok(outcome) => {
             // While still connected, so that the shards notice if this worker freezes before it has reported.
@@ -122,7 +130,7 @@ fn join_group(endpoint: &Endpoint, rank: usize, timeout: Duration) -> Result<Gro
 }
 
 fn train(client: &mut Client, group: Option<Group>, orders: &WorkerOrders) -> Result<Outcome, Error> {
-    let rank = client.config().rank;
+    let (rank, all_reduce) = (client.config().rank, group.is_some());
     let mut trainer = Trainer::new(client, group, &orders.settings, &orders.train)?;
     let mut next_report = Instant::now();
     let progress = trainer.train(|progress| {
@@ -140,6 +148,7 @@ fn train(client: &mut Client, group: Option<Group>, orders: &WorkerOrders) -> Re
     Ok(Outcome {
         progress,
         test,
+        all_reduce,
         transports: client.transports(),
         rows_pulled_direct: client.stats().rows_pulled_direct,
         rows_pulled_gathered: client.stats().rows_pulled_gathered,

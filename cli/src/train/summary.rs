@@ -61,7 +61,7 @@ impl<'a> Summary<'a> {
             params_digest: format!("{:032x}", parameters.digest),
             workers: orders.workers,
             shards: orders.shards.len(),
-            dense: if orders.all_reduce { "allreduce" } else { "ps" },
+            dense: if outcomes[0].all_reduce { "allreduce" } else { "ps" },
             settings: &orders.settings,
         }
     }
