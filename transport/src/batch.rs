@@ -69,7 +69,6 @@ struct Contents {
     notice: Option<u16>,
     notice_number: u64,
     tag: u64,
-    streaming: bool,
 }
 
 // SAFETY: the pointers lead into `memories`, which any thread may use, and the buffer is this batch's alone.
@@ -101,7 +100,6 @@ impl Batch {
             notice: None,
             notice_number: 0,
             tag: 0,
-            streaming: false,
         };
         (0..count).map(|index| Self(Box::new(batch(index)))).collect()
     }
@@ -173,17 +171,6 @@ impl Batch {
     /// Marks the batch, to know it when it completes. The peer does not see the mark.
     pub fn set_tag(&mut self, tag: u64) {
         self.0.tag = tag;
-    }
-
-    /// Hints that long writes should bypass the cache. Over shared memory, that moves work from this core to
-    /// the peer's. It outlasts [`clear`](Self::clear).
-    pub fn set_streaming(&mut self, streaming: bool) {
-        self.0.streaming = streaming;
-    }
-
-    #[inline]
-    pub(crate) fn is_streaming(&self) -> bool {
-        self.0.streaming
     }
 
     /// Adds an operation, or leaves the batch as it was.

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::batch::check_range;
 use crate::control::{MESSAGE_BYTES_MAX, Peer};
 use crate::link::Watch;
 use crate::state::{MESSAGE_WINDOW, Shared, State};
 use crate::waiter::Sleeper;
-use crate::{Batch, Endpoint, Error, Remote, RemoteKey, Transport};
+use crate::{Batch, Endpoint, Error, Remote, RemoteKey, Transport, Window};
 
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -101,14 +100,14 @@ impl Connection {
         Ok(())
     }
 
-    /// Writes from any memory, with no batch, if the link can finish that at once. Returns whether it did.
+    /// A way to write a peer's inbox in place, with no batch. There is one only over shared memory, and only
+    /// once a batch has reached that inbox.
     #[inline]
-    pub(crate) fn write_now(&mut self, to: Remote, offset: usize, bytes: &[u8]) -> Result<bool, Error> {
-        check_range("remote", offset as u64, bytes.len() as u64, to.len)?;
-        let mut state = self.shared.state.lock();
-        let link = state.link.as_mut().filter(|_| to.writable && to.connection == self.id);
-        // SAFETY: the key is this connection's and writable, and the range was checked.
-        Ok(link.is_some_and(|link| unsafe { link.write_now(to.index, offset, bytes) }))
+    pub fn window(&mut self, inbox: Remote) -> Option<Window> {
+        if !inbox.writable || inbox.connection != self.id || self.endpoint.origin().is_inherited() {
+            return None;
+        }
+        self.shared.state.lock().link.as_ref()?.mapping(inbox.index).map(Window::new)
     }
 
     /// Collects completions, notices and messages without blocking. Returns whether any are new.

@@ -33,7 +33,6 @@
 //! ```
 
 mod batch;
-mod cache;
 mod collective;
 mod config;
 mod connection;
@@ -57,7 +56,7 @@ pub use connection::Connection;
 pub use control::Listener;
 pub use endpoint::Endpoint;
 pub use error::Error;
-pub use memory::{Inbox, Pages, Region, Remote, RemoteKey};
+pub use memory::{Inbox, Pages, Region, Remote, RemoteKey, Window};
 #[cfg(feature = "simulated-nic")]
 #[doc(hidden)]
 pub use rdma::simulated;

@@ -5,9 +5,11 @@
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::memory::PeerMapping;
 use crate::{Batch, RemoteKey, Transport};
 
 /// How many notices may be sent that the receiver has not yet taken.
@@ -45,12 +47,9 @@ pub(crate) trait Link: Send {
     /// Starts as much of `traffic.pending` as there is room and credit for.
     fn submit(&mut self, traffic: &mut Traffic) -> Result<(), LinkError>;
 
-    /// Copies `bytes` into the peer's memory before it returns, if the link can.
-    ///
-    /// # Safety
-    /// That key must be writable, and the range within it.
-    unsafe fn write_now(&mut self, _remote: u32, _offset: usize, _bytes: &[u8]) -> bool {
-        false
+    /// The memory behind one of the connection's keys, if this link has it mapped.
+    fn mapping(&self, _remote: u32) -> Option<Arc<PeerMapping>> {
+        None
     }
 
     /// Collects completions and notices, returns credits, and submits.

@@ -1,12 +1,12 @@
 //! The shared-memory back end: operations are copies to and from the peer's mapped memory.
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use serde::{Deserialize, Serialize};
 
 use crate::batch::{Operation, Verb};
-use crate::cache::{self, prefetch};
 use crate::doorbell::{Button, Doorbell};
 use crate::error::explain;
 use crate::link::{Link, LinkError, NOTICE_WINDOW, Traffic, Watch};
@@ -81,7 +81,7 @@ struct ShmLink {
     button: Button,
     pid: u32,
     /// One for each of the connection's keys, mapped on first use.
-    mappings: Vec<Option<PeerMapping>>,
+    mappings: Vec<Option<Arc<PeerMapping>>>,
     sent: u64,
     seen: u64,
     reported: u64,
@@ -112,7 +112,7 @@ impl ShmLink {
             match &mut self.mappings[operation.remote as usize] {
                 Some(mapping) if mapping.is_live() => {}
                 Some(_) => return Err(stale_key()),
-                vacant => *vacant = Some(map(self.pid, &keys[operation.remote as usize])?),
+                vacant => *vacant = Some(Arc::new(map(self.pid, &keys[operation.remote as usize])?)),
             }
         }
         Ok(())
@@ -142,9 +142,7 @@ impl ShmLink {
                 };
                 // SAFETY: the batch keeps its segments mapped, and lends its buffer to nobody while posted.
                 // The operation lies within its key, and the mapping has that key's length and access.
-                unsafe {
-                    cache::copy(from, to, segment.len, batch.is_streaming() && operation.verb == Verb::Write)
-                };
+                unsafe { from.copy_to_nonoverlapping(to, segment.len) };
                 remote = remote.wrapping_add(segment.len);
             }
         }
@@ -206,13 +204,9 @@ impl Link for ShmLink {
         Ok(())
     }
 
-    unsafe fn write_now(&mut self, remote: u32, offset: usize, bytes: &[u8]) -> bool {
+    fn mapping(&self, remote: u32) -> Option<Arc<PeerMapping>> {
         // Mapping a key, and refusing a stale one, is left to batches.
-        let mapping = self.mappings.get(remote as usize).and_then(Option::as_ref);
-        let Some(mapping) = mapping.filter(|mapping| mapping.is_live()) else { return false };
-        // SAFETY: the mapping has the length and access of the key, for which the caller vouches.
-        unsafe { bytes.as_ptr().copy_to_nonoverlapping(mapping.as_ptr().add(offset), bytes.len()) };
-        true
+        self.mappings.get(remote as usize)?.clone().filter(|mapping| mapping.is_live())
     }
 
     fn progress(&mut self, traffic: &mut Traffic) -> Result<(), LinkError> {
@@ -237,5 +231,24 @@ impl Link for ShmLink {
 
     fn quiesce(mut self: Box<Self>, traffic: &mut Traffic) {
         _ = self.receive(traffic);
+    }
+}
+
+/// Starts loading the first lines of a copy; the hardware prefetcher takes over on long ones.
+#[inline]
+fn prefetch(start: *const u8, len: usize) {
+    let first_line = start.map_addr(|address| address & !63);
+    for offset in (0..start.addr() % 64 + len.min(512)).step_by(64) {
+        let line = first_line.wrapping_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch reads nothing, and faults on no address.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(line.cast(), std::arch::x86_64::_MM_HINT_T0);
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: as above.
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
     }
 }

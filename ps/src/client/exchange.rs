@@ -121,9 +121,9 @@ impl Exchange<'_, '_> {
             header.sections += asked.pulls as u32;
         }
         link.asked.push_back(asked);
-        let (len, mut destination) = (writer.len(), link.mailbox.destination());
-        destination.append(&mut batch, len, Some(0..len))?;
-        link.mailbox.send(batch, destination)
+        let len = writer.len();
+        link.mailbox.destination().write(&mut batch, 0, Some(0..len))?;
+        link.mailbox.send(batch, len)
     }
 
     /// Returns whether that was the last of them.

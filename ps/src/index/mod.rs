@@ -106,12 +106,13 @@ impl Index {
 
     /// Gives each id's value, or `ABSENT`, with the cache misses of many lookups overlapped.
     pub(crate) fn find(&self, ids: &[u64], values: &mut [u32]) {
-        self.find_and(ids, values, |_| {});
+        self.find_and(ids, values, |_, _| {});
     }
 
-    /// As `find`, and shows `found` each value at once, so that it can start loading what the value leads to.
-    #[inline]
-    pub(crate) fn find_and(&self, ids: &[u64], values: &mut [u32], found: impl Fn(u32)) {
+    /// As `find`, and shows `found` each hit with its position, in no fixed order. Work on what the value
+    /// leads to then overlaps with the lookups that follow.
+    #[inline(always)]
+    pub(crate) fn find_and(&self, ids: &[u64], values: &mut [u32], mut found: impl FnMut(usize, u32)) {
         assert_eq!(ids.len(), values.len());
         let Some(&first) = ids.first() else { return };
         // They often come straight from another core or from the NIC.
@@ -125,7 +126,7 @@ impl Index {
             }
             *value = match bucket.find(id) {
                 Some(value) => {
-                    found(value);
+                    found(position, value);
                     value
                 }
                 None if bucket.has_overflowed() => {
@@ -135,8 +136,8 @@ impl Index {
                 None => ABSENT,
             };
         }
-        for (&id, value) in ids.iter().zip(values).filter(|(_, value)| **value == UNSETTLED) {
-            *value = self.get(id).inspect(|&value| found(value)).unwrap_or(ABSENT);
+        for (position, value) in values.iter_mut().enumerate().filter(|(_, value)| **value == UNSETTLED) {
+            *value = self.get(ids[position]).inspect(|&value| found(position, value)).unwrap_or(ABSENT);
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod budget;
 mod owner;
+mod reply;
 mod request;
 mod slabs;
 mod step;
@@ -164,15 +165,13 @@ impl Shard {
             call::send(&mut connection, &Welcome { threads: self.config.threads, inbox: inbox.key() })?;
             Ok::<_, Error>((inbox, batches))
         })();
-        let (inbox, mut batches) = match prepared {
+        let (inbox, batches) = match prepared {
             Ok(memory) => memory,
             Err(error) => {
                 connection.abort(&error.to_string());
                 return Err(error);
             }
         };
-        // A shard with a core of its own is the bottleneck; one that shares the worker's shares its cache too.
-        batches.iter_mut().for_each(|batch| batch.set_streaming(!self.endpoint.config().spin.is_zero()));
         let mailbox = Mailbox::new(connection, inbox, batches, &hello.inbox);
         roll.joined.insert((hello.rank, hello.thread));
         roll.owners[hello.thread].tell(Ok(Member::new(hello.rank, mailbox, hello.step_timeout)));
@@ -182,7 +181,12 @@ impl Shard {
     fn start_owners(&self, job: Job, owners: &mut Vec<OwnerThread>) -> Result<(), Error> {
         let budget = Arc::new(Budget::new(self.config.memory_limit));
         for number in 0..self.config.threads {
-            let owner = Owner::new(Store::new(job.shard, self.endpoint.clone(), budget.clone()), job.workers);
+            let has_own_core = !self.endpoint.config().spin.is_zero();
+            let owner = Owner::new(
+                Store::new(job.shard, self.endpoint.clone(), budget.clone()),
+                job.workers,
+                has_own_core,
+            );
             let waiter = Waiter::new(&self.endpoint)?;
             let (waker, (arrivals, arrived)) = (waiter.waker(), mpsc::channel());
             let thread = thread::Builder::new().name(format!("farpull-owner{number}"));

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use farpull_transport::{Connection, Error as TransportError, Waiter};
 
-use super::request::{Reply, Request, gather_from_bytes};
+use super::reply::Reply;
+use super::request::Request;
 use super::step::Step;
 use super::store::Store;
 use crate::Error;
@@ -65,6 +66,7 @@ pub(super) struct Owner {
     store: Store,
     step: Step,
     workers: usize,
+    has_own_core: bool,
     /// In rank order.
     members: Vec<Member>,
     left: Vec<usize>,
@@ -74,11 +76,12 @@ pub(super) struct Owner {
 }
 
 impl Owner {
-    pub(super) fn new(store: Store, workers: usize) -> Self {
+    pub(super) fn new(store: Store, workers: usize, has_own_core: bool) -> Self {
         Self {
             store,
             step: Step::new(workers),
             workers,
+            has_own_core,
             members: Vec::new(),
             left: Vec::new(),
             stall: None,
@@ -222,22 +225,19 @@ impl Owner {
         let (member, store) = (&mut self.members[position], &mut self.store);
         let mailbox = &mut member.mailbox;
         let Some(mut batch) = mailbox.idle.pop() else { return Ok(()) };
-        let mut destination = mailbox.destination();
         let header = ReplyHeader { sequence: mailbox.finished, ..self.step.published };
         let keys = &store.keys[member.keys_told..store.keys.len().min(member.keys_told + KEYS_MAX)];
         member.keys_told += keys.len();
-        let gather_from_bytes = gather_from_bytes(mailbox.connection.transport());
-        let mut reply =
-            Reply::begin(&mut batch, &mut destination, header, keys, gather_from_bytes, &mut self.slots);
+        let mut reply = Reply::begin(&mut batch, mailbox, self.has_own_core, header, keys);
         let mut request = Request::parse(mailbox.piece(), mailbox.finished)?;
         while let Some(section) = request.next_section(&store.tables)? {
             if section.verb == Verb::Pull {
-                reply.add_rows(&store.tables[section.table], section.ids)?;
+                reply.add_rows(&store.tables[section.table], section.ids, &mut self.slots)?;
             }
         }
-        reply.end()?;
+        let len = reply.end()?;
         mailbox.finish_piece();
         member.owes_reply = false;
-        member.mailbox.send(batch, destination).map_err(|cause| Fault::Fatal(member.failed(cause)))
+        member.mailbox.send(batch, len).map_err(|cause| Fault::Fatal(member.failed(cause)))
     }
 }

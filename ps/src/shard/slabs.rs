@@ -102,14 +102,10 @@ impl Slabs {
     }
 
     #[inline(always)]
-    pub(super) fn prefetch_weights(&self, slot: Slot) {
-        prefetch_start(&self.slabs[slot.slab()].weights[byte_range(slot, self.dim)]);
-    }
-
-    #[inline(always)]
-    pub(super) fn prefetch_with_state(&self, slot: Slot) {
-        self.prefetch_weights(slot);
-        prefetch_start(&self.slabs[slot.slab()].state[byte_range(slot, self.state_len)]);
+    pub(super) fn prefetch(&self, slot: Slot) {
+        let Slab { weights, state } = &self.slabs[slot.slab()];
+        prefetch_start(&weights[byte_range(slot, self.dim)]);
+        prefetch_start(&state[byte_range(slot, self.state_len)]);
     }
 }
 
@@ -120,7 +116,7 @@ fn byte_range(slot: Slot, floats: usize) -> Range<usize> {
 }
 
 #[inline]
-fn prefetch_start(row: &[u8]) {
+pub(super) fn prefetch_start(row: &[u8]) {
     prefetch(&row[..row.len().min(PREFETCH_FLOATS_MAX * size_of::<f32>())]);
 }
 
@@ -133,7 +129,7 @@ pub(super) struct Selection<'a> {
 impl Rows for Selection<'_> {
     #[inline(always)]
     fn prefetch(&self, index: usize) {
-        self.slabs.prefetch_with_state(Slot(self.slots[index]));
+        self.slabs.prefetch(Slot(self.slots[index]));
     }
 
     #[inline(always)]

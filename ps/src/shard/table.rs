@@ -7,7 +7,7 @@ use farpull_transport::Endpoint;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::budget::Budget;
-use super::slabs::{Selection, Slabs};
+use super::slabs::{Selection, Slabs, prefetch_start};
 use crate::Error;
 use crate::hash::mix;
 use crate::index::{ABSENT, BYTES_PER_ID, Index};
@@ -17,6 +17,7 @@ use crate::wire::call::{Bookmark, Census, Declaration, Page};
 
 /// Rows are looked up, and then updated while they are still in cache, about this much at a time.
 const UPDATE_BYTES: usize = 64 << 10;
+const ROWS_LOADING: usize = 16;
 const PAGE_BYTES: usize = 512 << 10;
 
 /// How a step's summed gradients are applied.
@@ -58,20 +59,32 @@ impl Table {
         })
     }
 
-    /// Gives each id's slot, or `ABSENT`. It creates nothing, and starts loading the rows: their misses
-    /// overlap with the index's.
+    /// Gives each id's slot, or `ABSENT`. It creates nothing.
     pub(super) fn find(&self, ids: &[u64], slots: &mut [u32]) {
-        self.index.find_and(ids, slots, |slot| self.slabs.prefetch_weights(Slot(slot)));
+        self.index.find(ids, slots);
     }
 
-    /// Copies rows out; an absent id has its first values.
-    pub(super) fn gather(&self, ids: &[u64], slots: &[u32], rows: &mut [f32]) {
-        for ((row, &id), &slot) in rows.chunks_exact_mut(self.dim).zip(ids).zip(slots) {
-            match slot {
-                ABSENT => self.initializer.fill(id, row),
-                slot => cpu::copy_row(row, self.slabs.row(Slot(slot))),
-            }
-        }
+    /// As `find`, and shows `put` each row that exists with its position. Lookups, loads and copies share one
+    /// loop, so that only the waiting for memory takes time.
+    #[inline(always)]
+    pub(super) fn gather(&self, ids: &[u64], slots: &mut [u32], mut put: impl FnMut(usize, &[f32])) {
+        let mut loading: [(usize, &[f32]); ROWS_LOADING] = [(0, &[]); ROWS_LOADING];
+        let mut found = 0;
+        self.index.find_and(
+            ids,
+            slots,
+            #[inline(always)]
+            |position, slot| {
+                let row = self.slabs.row(Slot(slot));
+                prefetch_start(bytemuck::cast_slice(row));
+                let (position, row) = std::mem::replace(&mut loading[found % ROWS_LOADING], (position, row));
+                found += 1;
+                if !row.is_empty() {
+                    put(position, row);
+                }
+            },
+        );
+        loading.iter().take(found).for_each(|&(position, row)| put(position, row));
     }
 
     /// Updates the rows of distinct ids, creating those that are new.
@@ -103,7 +116,7 @@ impl Table {
 
     fn find_or_create(&mut self, ids: &[u64]) -> Result<(), Error> {
         self.slots.resize(ids.len(), ABSENT);
-        self.index.find_and(ids, &mut self.slots, |slot| self.slabs.prefetch_with_state(Slot(slot)));
+        self.index.find_and(ids, &mut self.slots, |_, slot| self.slabs.prefetch(Slot(slot)));
         match self.slots.iter().filter(|&&slot| slot == ABSENT).count() {
             0 => Ok(()),
             absent => self.create(ids, absent).map_err(|cause| {

@@ -4,7 +4,7 @@
 //! the other's inbox. The shard answers a piece once it has finished with it, and the worker reuses a slot
 //! once it has finished with the answer. So neither writes a slot that the other is reading.
 
-use farpull_transport::{Batch, Connection, Endpoint, Error, Inbox, Remote, RemoteKey, Span};
+use farpull_transport::{Batch, Connection, Endpoint, Error, Inbox, Remote, RemoteKey, Span, Window};
 
 /// Small enough to stay in cache, and for both sides to work on one request at once.
 pub(crate) const PIECE_BYTES: usize = 64 << 10;
@@ -72,37 +72,46 @@ impl Mailbox {
     /// Where the next piece goes on the peer.
     #[inline]
     pub(crate) fn destination(&self) -> Destination {
-        Destination { inbox: self.theirs, start: slot_offset(self.sent), len: 0 }
+        Destination { inbox: self.theirs, start: slot_offset(self.sent) }
     }
 
+    /// The peer's inbox, if it can be written in place.
     #[inline]
-    pub(crate) fn send(&mut self, mut batch: Batch, written: Destination) -> Result<(), Error> {
-        batch.notify(written.len.div_ceil(LENGTH_UNIT) as u16);
+    pub(crate) fn window(&mut self) -> Option<Window> {
+        self.connection.window(self.theirs)
+    }
+
+    /// Posts the batch that writes the next piece, which has `len` bytes.
+    #[inline]
+    pub(crate) fn send(&mut self, mut batch: Batch, len: usize) -> Result<(), Error> {
+        batch.notify(len.div_ceil(LENGTH_UNIT) as u16);
         self.sent += 1;
         self.connection.post(batch)
     }
 }
 
-/// A piece being put together from writes.
+/// A slot of the peer's inbox.
+#[derive(Clone, Copy)]
 pub(crate) struct Destination {
     inbox: Remote,
     start: usize,
-    len: usize,
 }
 
 impl Destination {
-    /// Appends `spans`, which have `len` bytes in all.
+    /// Where in the inbox a byte of the piece goes.
     #[inline]
-    pub(crate) fn append<'a>(
-        &mut self,
+    pub(crate) fn offset(self, in_piece: usize) -> usize {
+        self.start + in_piece
+    }
+
+    #[inline]
+    pub(crate) fn write<'a>(
+        self,
         batch: &mut Batch,
-        len: usize,
+        in_piece: usize,
         spans: impl IntoIterator<Item = impl Into<Span<'a>>>,
     ) -> Result<(), Error> {
-        debug_assert!(self.len + len <= PIECE_BYTES);
-        batch.write(self.inbox, (self.start + self.len) as u64, spans)?;
-        self.len += len;
-        Ok(())
+        batch.write(self.inbox, self.offset(in_piece) as u64, spans)
     }
 }
 

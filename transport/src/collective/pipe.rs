@@ -108,7 +108,9 @@ impl Pipe {
         let slot = self.sent % SLOTS * SLOT_BYTES;
         let mut staged = size_of::<Call>();
         batch.buffer_mut()[..staged].copy_from_slice(bytemuck::bytes_of(call));
-        if !chunk.is_empty() && !self.connection.write_now(self.remote, slot + HEADER_BYTES, chunk)? {
+        if let Some(mut window) = self.connection.window(self.remote) {
+            window.write(slot + HEADER_BYTES, chunk)?;
+        } else if !chunk.is_empty() {
             staged = HEADER_BYTES + chunk.len();
             batch.buffer_mut()[HEADER_BYTES..staged].copy_from_slice(chunk);
         }

@@ -210,6 +210,11 @@ impl PeerMapping {
     }
 
     #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
     pub(crate) fn is_live(&self) -> bool {
         // SAFETY: `open` checked that the file has the size of one made for `len` bytes.
         unsafe { self.span.token(self.len) }.load(Ordering::Relaxed) == self.token

@@ -3,6 +3,7 @@
 mod key;
 mod mapping;
 mod region;
+mod window;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -13,6 +14,7 @@ use parking_lot::RwLock;
 pub use key::{Remote, RemoteKey};
 pub(crate) use mapping::{Mapping, PeerMapping};
 pub use region::{Inbox, Pages, Region};
+pub use window::Window;
 
 use crate::rdma::Registration;
 

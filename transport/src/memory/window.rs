@@ -1,0 +1,74 @@
+//! Writing a peer's shared memory in place.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::PeerMapping;
+use crate::Error;
+use crate::batch::check_range;
+
+/// A peer's inbox, mapped into this process. It saves the copy through a batch's buffer.
+///
+/// What was written is in the peer's memory once the window is dropped: drop it before posting the notice.
+pub struct Window {
+    /// Mapped writable.
+    mapping: Arc<PeerMapping>,
+    has_streamed: bool,
+    /// The fence must run on the thread that streamed.
+    _not_send: PhantomData<*mut u8>,
+}
+
+impl Window {
+    pub(crate) fn new(mapping: Arc<PeerMapping>) -> Self {
+        Self { mapping, has_streamed: false, _not_send: PhantomData }
+    }
+
+    /// Copies `bytes` to `offset`.
+    #[inline]
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        let to = self.locate(offset, bytes.len())?;
+        // SAFETY: the range is mapped and writable, and this process makes no reference into the mapping.
+        unsafe { bytes.as_ptr().copy_to_nonoverlapping(to, bytes.len()) };
+        Ok(())
+    }
+
+    /// As [`write`](Self::write), but whole cache lines go round the cache. That spares this core from claiming
+    /// them from the peer's, which is slow on processors made of several dies, and the peer reads from memory.
+    #[inline(always)]
+    pub fn stream(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        #[cfg(target_arch = "x86_64")]
+        if (offset | bytes.len()).is_multiple_of(64) {
+            use std::arch::x86_64::{__m128i, _mm_stream_si128};
+            let mut to = self.locate(offset, bytes.len())?.cast::<__m128i>();
+            self.has_streamed = true;
+            for line in bytes.as_chunks::<64>().0 {
+                for part in bytemuck::cast::<_, [__m128i; 4]>(*line) {
+                    // SAFETY: as in `write`, and the mapping and `offset` are aligned. `drop` has the fence.
+                    unsafe { _mm_stream_si128(to, part) };
+                    to = to.wrapping_add(1);
+                }
+            }
+            return Ok(());
+        }
+        self.write(offset, bytes)
+    }
+
+    #[inline]
+    fn locate(&self, offset: usize, len: usize) -> Result<*mut u8, Error> {
+        check_range("remote", offset as u64, len as u64, self.mapping.len() as u64)?;
+        Ok(self.mapping.as_ptr().wrapping_add(offset))
+    }
+}
+
+impl Drop for Window {
+    #[inline]
+    fn drop(&mut self) {
+        if self.has_streamed {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: every x86-64 processor has SSE. Streamed stores are not otherwise ordered before a notice.
+            unsafe {
+                std::arch::x86_64::_mm_sfence();
+            }
+        }
+    }
+}
