@@ -15,7 +15,9 @@ pub fn prefetch<T>(data: &[T]) {
         prefetch_line(start.wrapping_add(offset));
         offset += LINE_BYTES;
     }
-    prefetch_line(start.wrapping_add(bytes - 1));
+    if align_of::<T>() < LINE_BYTES {
+        prefetch_line(start.wrapping_add(bytes - 1));
+    }
 }
 
 #[cfg(target_arch = "x86_64")]

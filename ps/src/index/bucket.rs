@@ -1,6 +1,7 @@
 //! One cache line of the index.
 
 use bytemuck::{Pod, Zeroable};
+use farpull_kernels::cpu::prefetch;
 use wide::u32x4;
 
 pub(super) const ENTRIES: usize = 5;
@@ -21,6 +22,14 @@ pub(super) struct Bucket {
 }
 
 impl Bucket {
+    pub(super) const EMPTY: Self =
+        Self { low: [0; 4], high: [0; 4], fifth: 0, values: [0; ENTRIES], len: 0, overflowed: 0 };
+
+    #[inline(always)]
+    pub(super) fn prefetch(&self) {
+        prefetch(std::slice::from_ref(self));
+    }
+
     #[inline]
     pub(super) fn find(&self, id: u64) -> Option<u32> {
         let low = u32x4::from(self.low).cmp_eq(u32x4::splat(id as u32));

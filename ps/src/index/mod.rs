@@ -28,6 +28,7 @@ const SEGMENT_ENTRIES_MAX: u32 = (SEGMENT_BUCKETS * bucket::ENTRIES * 4 / 5) as 
 const CHUNK_SEGMENTS_MAX: usize = 512;
 /// Lookups in flight: enough to cover the latency of memory.
 const LOOKAHEAD: usize = 32;
+const BLOCK_IDS: usize = 512;
 
 #[derive(Clone, Copy)]
 struct Place {
@@ -114,27 +115,28 @@ impl Index {
     #[inline(always)]
     pub(crate) fn find_and(&self, ids: &[u64], values: &mut [u32], mut found: impl FnMut(usize, u32)) {
         assert_eq!(ids.len(), values.len());
-        let Some(&first) = ids.first() else { return };
         // They often come straight from another core or from the NIC.
-        prefetch(&ids[..ids.len().min(1024)]);
-        let mut ahead = [self.fetch(first, 0); LOOKAHEAD];
-        ahead.iter_mut().zip(ids).for_each(|(bucket, &id)| *bucket = self.fetch(id, 0));
-        for (position, (&id, value)) in ids.iter().zip(&mut *values).enumerate() {
-            let bucket = ahead[position % LOOKAHEAD];
-            if let Some(&later) = ids.get(position + LOOKAHEAD) {
-                ahead[position % LOOKAHEAD] = self.fetch(later, 0);
+        prefetch(&ids[..ids.len().min(BLOCK_IDS)]);
+        for (block, (ids, values)) in ids.chunks(BLOCK_IDS).zip(values.chunks_mut(BLOCK_IDS)).enumerate() {
+            // Misses overlap only within the processor's window of instructions, so the loop that takes them
+            // is kept short: the arithmetic is done beforehand.
+            let mut homes = [&Bucket::EMPTY; BLOCK_IDS + LOOKAHEAD];
+            homes.iter_mut().zip(ids).for_each(|(home, &id)| *home = self.bucket(id, 0));
+            homes[..LOOKAHEAD].iter().for_each(|home| home.prefetch());
+            for (position, (&id, value)) in ids.iter().zip(values).enumerate().take(BLOCK_IDS) {
+                homes[position + LOOKAHEAD].prefetch();
+                *value = match homes[position].find(id) {
+                    Some(value) => {
+                        found(block * BLOCK_IDS + position, value);
+                        value
+                    }
+                    None if homes[position].has_overflowed() => {
+                        self.bucket(id, 1).prefetch();
+                        UNSETTLED
+                    }
+                    None => ABSENT,
+                };
             }
-            *value = match bucket.find(id) {
-                Some(value) => {
-                    found(position, value);
-                    value
-                }
-                None if bucket.has_overflowed() => {
-                    self.fetch(id, 1);
-                    UNSETTLED
-                }
-                None => ABSENT,
-            };
         }
         for (position, value) in values.iter_mut().enumerate().filter(|(_, value)| **value == UNSETTLED) {
             *value = self.get(ids[position]).inspect(|&value| found(position, value)).unwrap_or(ABSENT);
@@ -163,13 +165,11 @@ impl Index {
         self.buckets(self.segments[part].place).iter().flat_map(Bucket::entries)
     }
 
-    /// Starts loading the bucket that a lookup reaches after `step` others.
+    /// The bucket that a lookup reaches after `step` others.
     #[inline(always)]
-    fn fetch(&self, id: u64, step: usize) -> &Bucket {
+    fn bucket(&self, id: u64, step: usize) -> &Bucket {
         let hash = self.hasher.hash(id);
-        let bucket = &self.buckets(self.place(hash))[(hash as usize).wrapping_add(step) % SEGMENT_BUCKETS];
-        prefetch(&bytemuck::bytes_of(bucket)[..1]);
-        bucket
+        &self.buckets(self.place(hash))[(hash as usize).wrapping_add(step) % SEGMENT_BUCKETS]
     }
 
     #[inline]

@@ -91,7 +91,7 @@ impl Table {
     pub(super) fn apply(&mut self, update: Update, ids: &[u64], gradients: &[f32]) -> Result<(), Error> {
         let rows = (UPDATE_BYTES / (self.dim * size_of::<f32>())).min(1024);
         for (ids, gradients) in ids.chunks(rows).zip(gradients.chunks(rows * self.dim)) {
-            self.find_or_create(ids)?;
+            self.find_or_create(ids, gradients)?;
             let mut rows = Selection { slabs: &mut self.slabs, slots: &self.slots };
             cpu::update(
                 &self.declaration.spec.optimizer,
@@ -107,16 +107,25 @@ impl Table {
 
     /// Sets rows, and leaves their optimizer state alone.
     pub(super) fn assign(&mut self, ids: &[u64], rows: &[f32]) -> Result<(), Error> {
-        self.find_or_create(ids)?;
+        self.find_or_create(ids, rows)?;
         for (&slot, row) in self.slots.iter().zip(rows.chunks_exact(self.dim)) {
             cpu::copy_row(self.slabs.row_mut(Slot(slot)).0, row);
         }
         Ok(())
     }
 
-    fn find_or_create(&mut self, ids: &[u64]) -> Result<(), Error> {
+    /// Also starts loading the rows, and the `values` for them, which come from another core or the NIC.
+    fn find_or_create(&mut self, ids: &[u64], values: &[f32]) -> Result<(), Error> {
         self.slots.resize(ids.len(), ABSENT);
-        self.index.find_and(ids, &mut self.slots, |_, slot| self.slabs.prefetch(Slot(slot)));
+        self.index.find_and(
+            ids,
+            &mut self.slots,
+            #[inline(always)]
+            |position, slot| {
+                self.slabs.prefetch(Slot(slot));
+                prefetch_start(bytemuck::cast_slice(&values[position * self.dim..][..self.dim]));
+            },
+        );
         match self.slots.iter().filter(|&&slot| slot == ABSENT).count() {
             0 => Ok(()),
             absent => self.create(ids, absent).map_err(|cause| {
