@@ -22,10 +22,17 @@ const COUNT_MASK: u64 = (1 << COUNT_BITS) - 1;
 #[repr(C, align(128))]
 struct Line(AtomicU64);
 
+#[repr(C, align(128))]
+struct Cell {
+    word: AtomicU64,
+    /// Where the notice's batch landed, in the receiver's address space. It is only ever prefetched.
+    landed_at: AtomicU64,
+}
+
 /// The page on which one side receives.
 #[repr(C)]
 struct Page {
-    cells: [Line; NOTICE_WINDOW as usize],
+    cells: [Cell; NOTICE_WINDOW as usize],
     /// The sender's `taken`, for when it has no notice to carry it.
     credits: Line,
     /// Set by the receiver while it wants its doorbell rung.
@@ -57,8 +64,18 @@ impl Half {
             return Err("the peer offered a malformed page".into());
         }
         let button = Button::of_process(peer.pid, peer.doorbell).map_err(|error| explain(&error))?;
-        let (pid, mappings) = (peer.pid, Vec::new());
-        Ok(Box::new(ShmLink { ours: self.0, theirs, button, pid, mappings, sent: 0, seen: 0, reported: 0 }))
+        let (ours, pid, mappings) = (self.0, peer.pid, Vec::new());
+        Ok(Box::new(ShmLink {
+            ours,
+            theirs,
+            button,
+            pid,
+            mappings,
+            sent: 0,
+            seen: 0,
+            reported: 0,
+            landed_at: 0,
+        }))
     }
 }
 
@@ -85,6 +102,8 @@ struct ShmLink {
     sent: u64,
     seen: u64,
     reported: u64,
+    /// From the latest notice. The next one's data often lands there too.
+    landed_at: u64,
 }
 
 impl ShmLink {
@@ -100,7 +119,9 @@ impl ShmLink {
 
     /// Maps all that the batch names, so that a stale key stops it before any byte moves.
     fn map_remotes(&mut self, batch: &Batch, keys: &[RemoteKey]) -> Result<(), LinkError> {
-        self.mappings.resize_with(keys.len(), || None);
+        if self.mappings.len() < keys.len() {
+            self.mappings.resize_with(keys.len(), || None);
+        }
         // A chain of row reads names a few keys thousands of times.
         let mut checked = 0u128;
         for operation in batch.operations() {
@@ -148,9 +169,12 @@ impl ShmLink {
         }
     }
 
-    fn send_notice(&mut self, notice: u16, taken: u64) {
-        let cell = u64::from(notice) | (taken & COUNT_MASK) << 16 | (self.sent + 1) << (16 + COUNT_BITS);
-        self.their_page().cells[(self.sent % NOTICE_WINDOW) as usize].0.store(cell, Ordering::Release);
+    #[inline]
+    fn send_notice(&mut self, notice: u16, taken: u64, landed_at: u64) {
+        let word = u64::from(notice) | (taken & COUNT_MASK) << 16 | (self.sent + 1) << (16 + COUNT_BITS);
+        let cell = &self.their_page().cells[(self.sent % NOTICE_WINDOW) as usize];
+        cell.landed_at.store(landed_at, Ordering::Relaxed);
+        cell.word.store(word, Ordering::Release);
         self.sent += 1;
         self.reported = taken;
         self.wake_peer();
@@ -165,17 +189,35 @@ impl ShmLink {
         }
     }
 
+    #[inline]
     fn receive(&mut self, traffic: &mut Traffic) -> Result<(), LinkError> {
         loop {
-            let cell = self.our_page().cells[(self.seen % NOTICE_WINDOW) as usize].0.load(Ordering::Acquire);
-            if cell >> (16 + COUNT_BITS) != (self.seen + 1) & COUNT_MASK {
+            // A notice and its data are two cache lines: this lets them travel together instead of in turn.
+            prefetch(std::ptr::without_provenance(self.landed_at as usize & !63), 1);
+            let cell = &self.our_page().cells[(self.seen % NOTICE_WINDOW) as usize];
+            let word = cell.word.load(Ordering::Acquire);
+            if word >> (16 + COUNT_BITS) != (self.seen + 1) & COUNT_MASK {
                 return Ok(());
             }
+            self.landed_at = cell.landed_at.load(Ordering::Relaxed);
             self.seen += 1;
-            traffic.credit(cell >> 16, COUNT_BITS);
-            traffic.deliver(cell as u16)?;
+            traffic.credit(word >> 16, COUNT_BITS);
+            traffic.deliver(word as u16)?;
         }
     }
+}
+
+/// Where the batch's first operation lies in the peer's address space.
+#[inline]
+fn landing_place(batch: &Batch, keys: &[RemoteKey]) -> u64 {
+    let place = |first: &Operation| owners_address(&keys[first.remote as usize]).wrapping_add(first.offset);
+    batch.operations().first().map_or(0, place)
+}
+
+/// The third word of a key as it is sent.
+#[inline]
+fn owners_address(key: &RemoteKey) -> u64 {
+    bytemuck::pod_read_unaligned(&key.to_bytes()[16..24])
 }
 
 impl Link for ShmLink {
@@ -196,7 +238,9 @@ impl Link for ShmLink {
             self.map_remotes(batch, &traffic.remotes)?;
             self.copy(batch);
             match batch.notice() {
-                Some(notice) => self.send_notice(notice, traffic.taken),
+                Some(notice) => {
+                    self.send_notice(notice, traffic.taken, landing_place(batch, &traffic.remotes))
+                }
                 None => fence(Ordering::AcqRel),
             }
             traffic.complete_oldest();
@@ -216,7 +260,7 @@ impl Link for ShmLink {
             self.their_page().credits.0.store(traffic.taken, Ordering::Release);
             self.wake_peer();
         }
-        self.submit(traffic)
+        if traffic.pending.is_empty() { Ok(()) } else { self.submit(traffic) }
     }
 
     fn arm(&mut self, _: &mut Vec<Watch>) -> Result<(), LinkError> {
@@ -250,5 +294,16 @@ fn prefetch(start: *const u8, len: usize) {
         unsafe {
             std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_tells_where_its_owner_mapped_the_memory() {
+        let memory = Memory::new(Mapping::shared(64).unwrap(), None, Access::ReadWrite);
+        assert_eq!(owners_address(&memory.key), memory.mapping.as_ptr() as u64);
     }
 }

@@ -78,7 +78,7 @@ impl Sleeper {
         timeout: Duration,
     ) -> bool {
         let polls = if self.spin.is_zero() { 1 } else { POLLS_PER_CLOCK_READ };
-        let mut began = None;
+        let (mut began, mut spin_until) = (None, self.spin);
         loop {
             for _ in 0..polls {
                 // Every connection is polled, so that a busy one cannot starve the rest.
@@ -93,20 +93,24 @@ impl Sleeper {
             if waited >= timeout {
                 return false;
             }
-            if waited >= self.spin {
-                self.sleep(connections, waker, (timeout - waited).min(SLEEP_MAX));
+            if waited >= spin_until {
+                if self.sleep(connections, waker, (timeout - waited).min(SLEEP_MAX)) {
+                    // Serving a peer's read over TCP is no news, but its next one is likely to follow at once.
+                    spin_until = began.map_or(waited, |began| began.elapsed()).saturating_add(self.spin);
+                }
             } else if waited >= YIELD_AFTER {
                 std::thread::yield_now();
             }
         }
     }
 
+    /// Returns whether a descriptor ended the sleep.
     fn sleep(
         &mut self,
         connections: &mut [impl AsMut<Connection>],
         waker: Option<&Waker>,
         timeout: Duration,
-    ) {
+    ) -> bool {
         self.watches.clear();
         self.doorbells.clear();
         self.descriptors.clear();
@@ -134,5 +138,6 @@ impl Sleeper {
         if let Some(waker) = waker.filter(|_| self.descriptors.last().is_some_and(is_ready)) {
             waker.0.1.silence();
         }
+        self.descriptors.iter().any(is_ready)
     }
 }
