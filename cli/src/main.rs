@@ -1,6 +1,8 @@
 //! The `farpull` command; `docs/training.md` is the manual.
 
+mod bench;
 mod console;
+mod doctor;
 mod failure;
 mod launch;
 mod network;
@@ -30,6 +32,13 @@ enum Command {
     Predict(predict::Args),
     /// Serve as one shard of one job, for workers on other hosts
     Shard(shard::Args),
+    /// Check devices, limits and paths, and say how to fix each fault
+    Doctor(doctor::Args),
+    /// Measure latency, bandwidth, pulls, pushes or all-reduce, on one host or between two
+    Bench(Box<bench::Args>),
+    /// One end of `bench`. Its orders come on standard input.
+    #[command(hide = true)]
+    LocalBench { end: usize },
     /// A shard of `train`. Its orders come on standard input.
     #[command(hide = true)]
     LocalShard { number: usize },
@@ -41,12 +50,18 @@ enum Command {
 fn main() -> ExitCode {
     let command = Cli::parse().command;
     raise_open_file_limit();
-    let is_child = matches!(command, Command::LocalShard { .. } | Command::LocalWorker { .. });
+    let is_child = matches!(
+        command,
+        Command::LocalShard { .. } | Command::LocalWorker { .. } | Command::LocalBench { .. }
+    );
     console::send_logs_to(if is_child { launch::report_log } else { console::note });
     let outcome = match command {
         Command::Train(args) => train::run(&args),
         Command::Predict(args) => predict::run(&args),
         Command::Shard(args) => shard::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::LocalBench { .. } => return launch::run_child(bench::play),
         Command::LocalShard { number } => return launch::run_child(|orders| train::serve(number, orders)),
         Command::LocalWorker { rank } => return launch::run_child(|orders| train::work(rank, orders)),
     };

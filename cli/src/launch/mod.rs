@@ -35,6 +35,7 @@ const REMEMBERED_LOGS_MAX: usize = 1024;
 pub enum Role {
     Shard(usize),
     Worker(usize),
+    Bench(usize),
 }
 
 impl fmt::Display for Role {
@@ -42,6 +43,7 @@ impl fmt::Display for Role {
         match self {
             Self::Shard(number) => write!(f, "shard {number}"),
             Self::Worker(rank) => write!(f, "worker {rank}"),
+            Self::Bench(end) => write!(f, "end {end} of the benchmark"),
         }
     }
 }
@@ -119,6 +121,7 @@ impl<N: DeserializeOwned + Send + 'static> Launcher<N> {
         let (subcommand, number) = match role {
             Role::Shard(number) => ("local-shard", number),
             Role::Worker(rank) => ("local-worker", rank),
+            Role::Bench(end) => ("local-bench", end),
         };
         let spawned = std::env::current_exe().and_then(|program| {
             let mut command = Command::new(program);

@@ -1,6 +1,8 @@
 //! Tests of the real binary, on small synthetic data and on loopback.
 
 mod bad_input;
+mod bench;
+mod doctor;
 mod processes;
 mod results;
 mod saving;
