@@ -1,0 +1,90 @@
+"""Round trips of 8 bytes against bare loops and UCX, on the same two cores; and the cost of being idle.
+
+Ours is a write with a notice, which the receiver waits for and reads. UCX's `tag_lat` does that work too.
+Its `ucp_put_lat` sends no notice: the receiver spins on the data, as the bare loop does.
+"""
+
+import os
+import socket
+import subprocess
+import time
+from collections import defaultdict
+from statistics import median
+
+from report import Comparison, binary, print_table, run_json
+
+ROUNDS = 3
+TIMEOUT_S = 30
+IDLE_PERCENT_MAX = 1.0
+BARE = {"shm": ("a bare spin", 1.5), "tcp": ("a bare socket", 1.2)}
+UCX_TRANSPORTS = {"shm": "sm,self", "tcp": "tcp"}
+UCX_TRIPS = {"shm": 500_000, "tcp": 10_000}
+UCX_TESTS = ("tag_lat", "ucp_put_lat")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def await_listener(port: int) -> None:
+    """Looks instead of connecting, since the server takes only one connection."""
+    deadline = time.monotonic() + TIMEOUT_S
+    while time.monotonic() < deadline:
+        with open("/proc/net/tcp") as table:
+            if f":{port:04X} 00000000:0000 0A" in table.read():
+                return
+        time.sleep(0.02)
+    raise RuntimeError(f"ucx_perftest did not listen on port {port}")
+
+
+def ucx_round_trip_ns(transport: str, test: str, cpus: list[str]) -> float:
+    environment = os.environ | {"UCX_TLS": UCX_TRANSPORTS[transport], "UCX_NET_DEVICES": "lo"}
+    port, trips = free_port(), UCX_TRIPS[transport]
+    common = ["ucx_perftest", "-p", str(port)]
+    options = ["-t", test, "-s", "8", "-n", str(trips), "-w", str(trips // 10), "-f", "-v"]
+    with subprocess.Popen([*common, "-c", cpus[1]], env=environment, stdout=subprocess.DEVNULL) as server:
+        try:
+            await_listener(port)
+            client = [*common, "127.0.0.1", "-c", cpus[0], *options]
+            output = subprocess.check_output(client, env=environment, text=True, timeout=TIMEOUT_S)
+        finally:
+            server.kill()
+    # Its median is of half a round trip, in microseconds.
+    return 2000 * float(output.splitlines()[-1].split(",")[1])
+
+
+def round_trips(transport: str, cpus: list[str]) -> list[Comparison]:
+    samples = defaultdict(list)
+    for _ in range(ROUNDS):
+        for side, nanoseconds in run_json([binary("round_trip"), transport, *cpus]).items():
+            samples[side].append(nanoseconds)
+        for test in UCX_TESTS:
+            samples[test].append(ucx_round_trip_ns(transport, test, cpus))
+    peers = [("bare_ns", *BARE[transport]), *((test, f"ucx_perftest {test}", 1.0) for test in UCX_TESTS)]
+    work, ours = f"{transport} round trip, 8 bytes", median(samples["ours_ns"])
+    return [
+        Comparison(work, peer, "ns", ours, median(samples[side]), (2, 2), target, lower_is_better=True)
+        for side, peer, target in peers
+    ]
+
+
+def idle_comparison(transport: str, percent: float) -> Comparison:
+    work, cores = f"{transport}, both ends idle", (percent / 100, IDLE_PERCENT_MAX / 100)
+    return Comparison(work, "the limit", "% of a core", percent, IDLE_PERCENT_MAX, cores, 1, True)
+
+
+def measure() -> list[Comparison]:
+    cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))[:2]]
+    if len(cpus) < 2:
+        raise RuntimeError("both ends of a round trip spin, so this needs two cores")
+    comparisons = []
+    for transport in BARE:
+        comparisons += round_trips(transport, cpus)
+        percent = run_json([binary("idle"), transport])["percent_of_a_core"]
+        comparisons.append(idle_comparison(transport, percent))
+    return comparisons
+
+
+if __name__ == "__main__":
+    print_table(measure())

@@ -1,0 +1,26 @@
+//! What the transport's benchmarks share.
+
+use std::time::Duration;
+
+use farpull_transport::{Config, Connection, Endpoint, Error, Secret, Transport};
+
+/// Longer than any wait in a benchmark that works.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// One end of a connection.
+pub struct End {
+    /// Makes its memory.
+    pub endpoint: Endpoint,
+    /// Leads to the other end.
+    pub connection: Connection,
+}
+
+/// Connects two endpoints of this process, with the default settings.
+pub fn connected(transport: Transport) -> Result<[End; 2], Error> {
+    let mut config = Config::new(Secret::random());
+    config.transport = transport;
+    let (near, far) = (Endpoint::new(config.clone())?, Endpoint::new(config)?);
+    let listener = far.listen("127.0.0.1:0")?;
+    let near = End { connection: near.connect(&listener.address().to_string())?, endpoint: near };
+    Ok([near, End { connection: listener.accept(PATIENCE)?, endpoint: far }])
+}
