@@ -16,7 +16,7 @@ from statistics import median
 from latency import idle_comparison
 from report import ROOT, Comparison, binary, print_table
 
-ROUNDS = 5
+ROUNDS = 3
 TIMEOUT_S = 230
 DEVICE, GID_INDEX = "rxe0", 1
 FIRST_PORT = 18515
