@@ -98,8 +98,8 @@ def torch_rate(rows: int, dim: int, batch: int) -> tuple[float, int]:
 
 
 def measure() -> list[Comparison]:
-    ours, direct, tcp = (
-        run_json([binary("rows"), *arguments]) for arguments in ([], ["direct"], ["auto", "tcp"])
+    ours, gathered, direct, tcp = (
+        run_json([binary("rows"), *arguments]) for arguments in ([], ["gathered"], ["direct"], ["auto", "tcp"])
     )
     shape = ours["rows"], ours["dim"], ours["batch"]
     mget, (adagrad, threads) = redis_rate(*shape), torch_rate(*shape)
@@ -107,6 +107,7 @@ def measure() -> list[Comparison]:
     return [
         Comparison("pull, shm", "bare loop", unit, ours["pull"], ours["bare_pull"], (2, 1), 0.6),
         Comparison("pull, shm", "Redis MGET", unit, ours["pull"], mget, (2, 2), 10),
+        Comparison("gathered pull, shm", "bare loop", unit, gathered["pull"], gathered["bare_pull"], (2, 1)),
         Comparison("direct pull, shm", "bare loop", unit, direct["pull"], direct["bare_pull"], (1, 1)),
         Comparison("pull, tcp", "Redis MGET", unit, tcp["pull"], mget, (2, 2)),
         Comparison("Adagrad push, shm", "bare loop", unit, ours["push"], ours["bare_push"], (2, 1), 0.5),

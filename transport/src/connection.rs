@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use crate::control::{MESSAGE_BYTES_MAX, Peer};
 use crate::link::Watch;
+use crate::memory::PeerMapping;
 use crate::state::{MESSAGE_WINDOW, Shared, State};
 use crate::waiter::Sleeper;
-use crate::{Batch, Endpoint, Error, Remote, RemoteKey, Transport, Window};
+use crate::{Batch, Endpoint, Error, Remote, RemoteKey, Transport, View, Window};
 
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -100,14 +101,24 @@ impl Connection {
         Ok(())
     }
 
-    /// A way to write a peer's inbox in place, with no batch. There is one only over shared memory, and only
-    /// once a batch has reached that inbox.
+    /// A way to write a peer's inbox in place, with no batch. There is one only over shared memory.
     #[inline]
     pub fn window(&mut self, inbox: Remote) -> Option<Window> {
-        if !inbox.writable || inbox.connection != self.id || self.endpoint.origin().is_inherited() {
+        self.mapping(inbox).filter(|_| inbox.writable).map(Window::new)
+    }
+
+    /// A way to read a peer's memory in place, with no batch. There is one only over shared memory.
+    pub fn view(&mut self, remote: Remote) -> Option<View> {
+        self.mapping(remote).map(View)
+    }
+
+    #[inline]
+    fn mapping(&mut self, remote: Remote) -> Option<Arc<PeerMapping>> {
+        if remote.connection != self.id || self.endpoint.origin().is_inherited() {
             return None;
         }
-        self.shared.state.lock().link.as_ref()?.mapping(inbox.index).map(Window::new)
+        let State { link, traffic, .. } = &mut *self.shared.state.lock();
+        link.as_mut()?.mapping(remote.index, &traffic.remotes)
     }
 
     /// Collects completions, notices and messages without blocking. Returns whether any are new.

@@ -47,8 +47,8 @@ pub(crate) trait Link: Send {
     /// Starts as much of `traffic.pending` as there is room and credit for.
     fn submit(&mut self, traffic: &mut Traffic) -> Result<(), LinkError>;
 
-    /// The memory behind one of the connection's keys, if this link has it mapped.
-    fn mapping(&self, _remote: u32) -> Option<Arc<PeerMapping>> {
+    /// The memory behind one of the connection's keys, if this link can map it.
+    fn mapping(&mut self, _remote: u32, _keys: &[RemoteKey]) -> Option<Arc<PeerMapping>> {
         None
     }
 

@@ -117,26 +117,30 @@ impl ShmLink {
         unsafe { &*self.theirs.as_ptr().cast() }
     }
 
-    /// Maps all that the batch names, so that a stale key stops it before any byte moves.
-    fn map_remotes(&mut self, batch: &Batch, keys: &[RemoteKey]) -> Result<(), LinkError> {
+    #[inline]
+    fn map_remote(&mut self, remote: u32, keys: &[RemoteKey]) -> Result<&Arc<PeerMapping>, LinkError> {
         if self.mappings.len() < keys.len() {
             self.mappings.resize_with(keys.len(), || None);
         }
+        let mapping = match &mut self.mappings[remote as usize] {
+            Some(mapping) => mapping,
+            vacant => vacant.insert(Arc::new(map(self.pid, &keys[remote as usize])?)),
+        };
+        if mapping.is_live() { Ok(mapping) } else { Err(stale_key()) }
+    }
+
+    /// Maps all that the batch names, and checks that it is live. Returns whether the batch reads.
+    fn map_remotes(&mut self, batch: &Batch, keys: &[RemoteKey]) -> Result<bool, LinkError> {
         // A chain of row reads names a few keys thousands of times.
-        let mut checked = 0u128;
+        let (mut checked, mut reads) = (0u128, false);
         for operation in batch.operations() {
             let bit = 1u128.checked_shl(operation.remote).unwrap_or(0);
-            if checked & bit != 0 {
-                continue;
+            if checked & bit == 0 {
+                self.map_remote(operation.remote, keys)?;
             }
-            checked |= bit;
-            match &mut self.mappings[operation.remote as usize] {
-                Some(mapping) if mapping.is_live() => {}
-                Some(_) => return Err(stale_key()),
-                vacant => *vacant = Some(Arc::new(map(self.pid, &keys[operation.remote as usize])?)),
-            }
+            (checked, reads) = (checked | bit, reads | (operation.verb == Verb::Read));
         }
-        Ok(())
+        Ok(reads)
     }
 
     #[inline]
@@ -210,14 +214,8 @@ impl ShmLink {
 /// Where the batch's first operation lies in the peer's address space.
 #[inline]
 fn landing_place(batch: &Batch, keys: &[RemoteKey]) -> u64 {
-    let place = |first: &Operation| owners_address(&keys[first.remote as usize]).wrapping_add(first.offset);
+    let place = |first: &Operation| keys[first.remote as usize].address().wrapping_add(first.offset);
     batch.operations().first().map_or(0, place)
-}
-
-/// The third word of a key as it is sent.
-#[inline]
-fn owners_address(key: &RemoteKey) -> u64 {
-    bytemuck::pod_read_unaligned(&key.to_bytes()[16..24])
 }
 
 impl Link for ShmLink {
@@ -235,8 +233,13 @@ impl Link for ShmLink {
                 traffic.peer_taken = credits;
                 continue;
             }
-            self.map_remotes(batch, &traffic.remotes)?;
+            let reads = self.map_remotes(batch, &traffic.remotes)?;
             self.copy(batch);
+            if reads {
+                // Memory that was dropped during the copy has read as zeros.
+                fence(Ordering::Acquire);
+                self.map_remotes(batch, &traffic.remotes)?;
+            }
             match batch.notice() {
                 Some(notice) => {
                     self.send_notice(notice, traffic.taken, landing_place(batch, &traffic.remotes))
@@ -248,9 +251,9 @@ impl Link for ShmLink {
         Ok(())
     }
 
-    fn mapping(&self, remote: u32) -> Option<Arc<PeerMapping>> {
-        // Mapping a key, and refusing a stale one, is left to batches.
-        self.mappings.get(remote as usize)?.clone().filter(|mapping| mapping.is_live())
+    fn mapping(&mut self, remote: u32, keys: &[RemoteKey]) -> Option<Arc<PeerMapping>> {
+        // Reporting a failure is left to batches.
+        self.map_remote(remote, keys).ok().cloned()
     }
 
     fn progress(&mut self, traffic: &mut Traffic) -> Result<(), LinkError> {
@@ -280,7 +283,7 @@ impl Link for ShmLink {
 
 /// Starts loading the first lines of a copy; the hardware prefetcher takes over on long ones.
 #[inline]
-fn prefetch(start: *const u8, len: usize) {
+pub(crate) fn prefetch(start: *const u8, len: usize) {
     let first_line = start.map_addr(|address| address & !63);
     for offset in (0..start.addr() % 64 + len.min(512)).step_by(64) {
         let line = first_line.wrapping_add(offset);
@@ -294,16 +297,5 @@ fn prefetch(start: *const u8, len: usize) {
         unsafe {
             std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_key_tells_where_its_owner_mapped_the_memory() {
-        let memory = Memory::new(Mapping::shared(64).unwrap(), None, Access::ReadWrite);
-        assert_eq!(owners_address(&memory.key), memory.mapping.as_ptr() as u64);
     }
 }

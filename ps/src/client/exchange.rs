@@ -1,13 +1,13 @@
 //! One request to every owner: cut into pieces, with as many in flight as the inboxes hold.
 
 use farpull_kernels::cpu;
-use farpull_transport::{Batch, RemoteKey};
+use farpull_transport::Batch;
 
 use super::link::{Asked, Cursor, Link, Progress, Stretch};
 use super::route::Route;
 use super::{Declared, Pull, Push};
 use crate::Error;
-use crate::index::Index;
+use crate::index::{ABSENT, Index};
 use crate::wire::piece::{
     ENDS_PUSH, Malformed, PUSHES, REPLY_OVERHEAD_BYTES, Reader, ReplyHeader, RequestHeader, SectionHeader,
     SlabKey, Verb, Writer, fitting, padded,
@@ -15,6 +15,7 @@ use crate::wire::piece::{
 use crate::wire::{PIECE_BYTES, PIECES_IN_FLIGHT, Slot};
 
 const FLOAT_BYTES: usize = size_of::<f32>();
+const GONE: Malformed = Malformed("a reply names rows that are not there");
 
 pub(super) struct Exchange<'a, 'b> {
     /// What every piece of the push says; its flags are empty outside a step.
@@ -25,6 +26,8 @@ pub(super) struct Exchange<'a, 'b> {
     pub(super) pull_routes: &'a [Route],
     pub(super) tables: &'a mut [Declared],
     pub(super) remembered_rows: usize,
+    /// Rows of sparse tables that an owner looked up and this worker read.
+    pub(super) rows_located: u64,
 }
 
 impl Cursor {
@@ -98,9 +101,7 @@ impl Exchange<'_, '_> {
             worked = true;
         }
         if link.mailbox.has_piece() {
-            let broken =
-                |Malformed(cause), link: &Link| Error::Protocol { peer: link.name(), cause: cause.into() };
-            self.take_reply(owner, link).map_err(|malformed| broken(malformed, link))?;
+            self.take_reply(owner, link).map_err(|Malformed(cause)| link.broke_protocol(cause))?;
             worked = true;
         }
         Ok(worked)
@@ -112,7 +113,12 @@ impl Exchange<'_, '_> {
         let mut writer = Writer::new(batch.buffer_mut());
         let header: &mut RequestHeader = writer.value();
         let flags = if link.progress.owes_end { self.header.flags } else { 0 };
-        *header = RequestHeader { sequence: link.mailbox.sent, flags, ..self.header };
+        *header = RequestHeader {
+            sequence: link.mailbox.sent,
+            slabs_mapped: link.slabs.mapped(),
+            flags,
+            ..self.header
+        };
         let mut asked = Asked { pulls: 0, ends_push: false };
         if self.write_sends(owner, link, &mut writer, header) {
             asked.ends_push = std::mem::take(&mut link.progress.owes_end);
@@ -198,26 +204,26 @@ impl Exchange<'_, '_> {
         for stretch in link.pulls.drain(..asked.pulls) {
             let route = &self.pull_routes[stretch.route];
             let (leg, slots) = (&route.legs[owner], reader.slice::<u32>(stretch.len)?);
-            let positions = leg.positions[stretch.range()].iter().copied();
-            deliver(
-                route,
-                positions,
-                reader.slice(stretch.len * route.dim)?,
-                self.pulls[stretch.route].values,
-            );
+            let (table, positions) = (link.table_numbers[route.table], &leg.positions[stretch.range()]);
+            let rows = reader.slice(stretch.len * route.dim)?.chunks_exact(route.dim);
+            let pull = &mut self.pulls[stretch.route];
+            for ((&slot, &position), row) in slots.iter().zip(positions).zip(rows) {
+                if header.locates == 0 || slot == ABSENT {
+                    deliver(route, position, row, pull.values);
+                }
+            }
+            if header.locates != 0 {
+                let read = link.slabs.read(table, route, slots, positions, pull.values).ok_or(GONE)?;
+                self.rows_located += if pull.selector.ids.is_some() { read } else { 0 };
+            }
             if let Some(remembered) = &mut self.tables[route.table].remembered {
-                let table = link.table_numbers[route.table];
-                let known = link.slabs.get(&table).map_or(0, Vec::len);
-                let slabs = known + keys.iter().filter(|key| key.table == table).count();
+                let slabs =
+                    link.slabs.remotes(table).len() + keys.iter().filter(|key| key.table == table).count();
                 remember(remembered, self.remembered_rows, &leg.ids[stretch.range()], slots, slabs);
             }
         }
         link.mailbox.finish_piece();
-        for SlabKey { table, key } in keys {
-            let key = RemoteKey::from_bytes(&key).map_err(|_| Malformed("a key is malformed"))?;
-            link.slabs.entry(table).or_default().push(link.mailbox.connection.open(&key));
-        }
-        Ok(())
+        keys.iter().try_for_each(|key| link.slabs.add(key, &mut link.mailbox.connection))
     }
 
     fn read(&self, owner: usize, link: &mut Link, mut batch: Batch) -> Result<(), farpull_transport::Error> {
@@ -226,7 +232,8 @@ impl Exchange<'_, '_> {
         while let Some(remaining) = cursor.remaining(self.pull_routes, |route| route.legs[owner].direct.len())
         {
             let route = &self.pull_routes[cursor.route];
-            let (slabs, row_bytes) = (&link.slabs[&link.table_numbers[route.table]], route.dim * FLOAT_BYTES);
+            let (slabs, row_bytes) =
+                (link.slabs.remotes(link.table_numbers[route.table]), route.dim * FLOAT_BYTES);
             let Some(stretch) = cursor.take(remaining.min((PIECE_BYTES - used) / row_bytes)) else { break };
             for (slot, _) in &route.legs[owner].direct[stretch.range()] {
                 batch.read(
@@ -246,8 +253,11 @@ impl Exchange<'_, '_> {
         let mut rows: &[f32] = bytemuck::cast_slice(batch.buffer());
         for stretch in link.reads.drain(..batch.tag() as usize) {
             let route = &self.pull_routes[stretch.route];
-            let positions = route.legs[owner].direct[stretch.range()].iter().map(|&(_, position)| position);
-            deliver(route, positions, rows, self.pulls[stretch.route].values);
+            for (&(_, position), row) in
+                route.legs[owner].direct[stretch.range()].iter().zip(rows.chunks(route.dim))
+            {
+                deliver(route, position, row, self.pulls[stretch.route].values);
+            }
             rows = &rows[stretch.len * route.dim..];
         }
     }
@@ -258,15 +268,12 @@ fn write_ids(writer: &mut Writer, verb: Verb, table: u32, ids: &[u64]) {
     writer.slice(ids.len()).copy_from_slice(ids);
 }
 
-/// Copies each row to every place where the caller named its id.
-fn deliver(route: &Route, positions: impl Iterator<Item = u32>, rows: &[f32], values: &mut [f32]) {
-    for (position, row) in positions.zip(rows.chunks_exact(route.dim)) {
-        let floats = route.floats(position, values.len());
-        cpu::copy_row(&mut values[floats.clone()], &row[..floats.len()]);
-        for repeat in route.repeats_of(position) {
-            cpu::copy_row(&mut values[repeat as usize * route.dim..][..route.dim], row);
-        }
-    }
+/// Copies a row to every place where the caller named its id.
+#[inline]
+fn deliver(route: &Route, position: u32, row: &[f32], values: &mut [f32]) {
+    let floats = route.floats(position, values.len());
+    cpu::copy_row(&mut values[floats.clone()], &row[..floats.len()]);
+    route.fill_repeats(position, values);
 }
 
 /// Notes where rows lie, as far as their slabs' keys have come. Forgetting is always safe.

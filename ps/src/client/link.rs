@@ -1,17 +1,20 @@
 //! A worker's connection to one owner, and its rare calls.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use farpull_transport::{Connection, Endpoint, Remote};
+use farpull_transport::{Connection, Endpoint};
 use serde::de::DeserializeOwned;
 
-use super::ClientConfig;
+use super::slabs::Slabs;
+use super::{ClientConfig, PullPath};
 use crate::Error;
 use crate::wire::Mailbox;
 use crate::wire::call::{self, Call, Hello, Job, Welcome};
 use crate::wire::piece::ReplyHeader;
+
+const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Some entries of one leg of one route.
 #[derive(Clone, Copy)]
@@ -60,8 +63,7 @@ pub(super) struct Link {
     pub(super) mailbox: Mailbox,
     /// The owner's number for each of our tables.
     pub(super) table_numbers: Vec<u32>,
-    /// The slabs of each table, by the owner's number.
-    pub(super) slabs: BTreeMap<u32, Vec<Remote>>,
+    pub(super) slabs: Slabs,
     pub(super) progress: Progress,
     pub(super) asked: VecDeque<Asked>,
     pub(super) pulls: VecDeque<Stretch>,
@@ -88,7 +90,7 @@ impl Link {
             shard,
             mailbox: Mailbox::new(connection, inbox, batches, &welcome.inbox),
             table_numbers: Vec::new(),
-            slabs: BTreeMap::new(),
+            slabs: Slabs::new(config.pull == PullPath::Auto),
             progress: Progress::default(),
             asked: VecDeque::new(),
             pulls: VecDeque::new(),
@@ -104,6 +106,16 @@ impl Link {
 
     pub(super) fn name(&self) -> String {
         name(self.shard, &self.mailbox.connection)
+    }
+
+    /// A failing owner frees its rows, which looks like a fault of protocol until its reason has arrived.
+    pub(super) fn broke_protocol(&mut self, cause: &str) -> Error {
+        match self.mailbox.connection.wait_message(LAST_WORD_TIMEOUT) {
+            Ok(_) | Err(farpull_transport::Error::Timeout { .. }) => {
+                Error::Protocol { peer: self.name(), cause: cause.into() }
+            }
+            Err(reason) => self.failed(reason),
+        }
     }
 
     pub(super) fn failed(&self, cause: farpull_transport::Error) -> Error {

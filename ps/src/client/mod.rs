@@ -3,6 +3,7 @@
 mod exchange;
 mod link;
 mod route;
+mod slabs;
 mod transfer;
 mod types;
 
@@ -228,7 +229,7 @@ impl Client {
             return Ok(Table { client: self.id, number: number as u32 });
         }
         let is_direct = match self.config.pull {
-            PullPath::Auto if self.transports().contains(&Transport::Tcp) => false,
+            PullPath::Auto if self.transports() != [Transport::Rdma] => false,
             PullPath::Auto => declaration.spec.dim * size_of::<f32>() >= DIRECT_FROM_BYTES,
             path => path == PullPath::Direct,
         };

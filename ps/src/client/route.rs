@@ -129,6 +129,14 @@ impl Route {
         std::iter::successors(next(&position), next)
     }
 
+    /// Copies the row at `position` to the later positions of its id.
+    #[inline]
+    pub(super) fn fill_repeats(&self, position: u32, values: &mut [f32]) {
+        for repeat in self.repeats_of(position) {
+            values.copy_within(self.floats(position, values.len()), repeat as usize * self.dim);
+        }
+    }
+
     /// The floats at a position of the caller's `len`. A dense tensor's last block is short.
     #[inline]
     pub(super) fn floats(&self, position: u32, len: usize) -> std::ops::Range<usize> {

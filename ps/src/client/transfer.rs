@@ -154,9 +154,13 @@ impl Client {
             pulls,
             tables: &mut self.tables,
             remembered_rows: self.config.remembered_rows,
+            rows_located: 0,
         };
         let timeout = self.config.step_timeout.saturating_add(SHARD_HEAD_START);
-        run(&mut exchange, &mut self.links, &mut self.waiter, timeout).map_err(|error| self.fail(error))
+        let outcome = run(&mut exchange, &mut self.links, &mut self.waiter, timeout);
+        self.stats.rows_pulled_direct += exchange.rows_located;
+        self.stats.rows_pulled_gathered -= exchange.rows_located;
+        outcome.map_err(|error| self.fail(error))
     }
 }
 

@@ -12,7 +12,8 @@ use crate::Error;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum PullPath {
-    /// Direct for rows of 1 KiB or more, unless the transport is TCP; gathered otherwise.
+    /// Over shared memory, the shard looks ids up and the worker reads the rows. Over RDMA, rows of 1 KiB or
+    /// more are direct. All else is gathered.
     #[default]
     Auto,
     /// The worker remembers where rows lie and reads them itself. A row's first pull is gathered.

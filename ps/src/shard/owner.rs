@@ -225,7 +225,9 @@ impl Owner {
         let (member, store) = (&mut self.members[position], &mut self.store);
         let mailbox = &mut member.mailbox;
         let Some(mut batch) = mailbox.idle.pop() else { return Ok(()) };
-        let header = ReplyHeader { sequence: mailbox.finished, ..self.step.published };
+        let slabs_mapped = Request::parse(mailbox.piece(), mailbox.finished)?.header.slabs_mapped;
+        let locates = (slabs_mapped > 0 && slabs_mapped == store.keys.len() as u64).into();
+        let header = ReplyHeader { sequence: mailbox.finished, locates, ..self.step.published };
         let keys = &store.keys[member.keys_told..store.keys.len().min(member.keys_told + KEYS_MAX)];
         member.keys_told += keys.len();
         let mut reply = Reply::begin(&mut batch, mailbox, self.has_own_core, header, keys);

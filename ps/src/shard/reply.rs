@@ -23,6 +23,7 @@ pub(super) struct Reply<'a> {
     window: Option<Window>,
     /// Whether they go round the cache, as they should unless the worker may share our core.
     streams: bool,
+    locates: bool,
     /// Bytes laid out, and how many of them have been written or added to the batch.
     len: usize,
     sent: usize,
@@ -41,7 +42,7 @@ impl<'a> Reply<'a> {
         *writer.value() = ReplyHeader { keys: keys.len() as u32, ..header };
         writer.slice(keys.len()).copy_from_slice(keys);
         let (destination, window) = (mailbox.destination(), mailbox.window());
-        Self { len: writer.len(), sent: 0, batch, destination, window, streams }
+        Self { len: writer.len(), sent: 0, batch, destination, window, streams, locates: header.locates != 0 }
     }
 
     /// `slots` is working memory.
@@ -89,7 +90,11 @@ impl<'a> Reply<'a> {
             let (offset, row) = (first + position * size_of_val(row), bytemuck::cast_slice(row));
             fits &= if streams { window.stream(offset, row) } else { window.write(offset, row) }.is_ok();
         };
-        table.gather(ids, slots, &mut put);
+        if self.locates {
+            table.find(ids, slots)
+        } else {
+            table.gather(ids, slots, &mut put)
+        }
         let staged = staged(self.batch, &rows);
         for position in absent(slots) {
             table.initializer.fill(ids[position], &mut staged[..table.dim]);

@@ -28,6 +28,8 @@ pub(crate) struct RequestHeader {
     pub(crate) sequence: u64,
     pub(crate) samples: u64,
     pub(crate) loss: f64,
+    /// How many of the owner's slabs the worker has mapped, and would rather read itself.
+    pub(crate) slabs_mapped: u64,
     pub(crate) flags: u32,
     pub(crate) sections: u32,
 }
@@ -61,6 +63,8 @@ pub(crate) struct ReplyHeader {
     pub(crate) step: u64,
     pub(crate) samples: u64,
     pub(crate) loss: f64,
+    /// Nonzero if rows that have a slot may be left out, for the worker to read where they lie.
+    pub(crate) locates: u64,
     /// One more than the first rank that refused the step, or zero.
     pub(crate) refused_by: u32,
     pub(crate) keys: u32,

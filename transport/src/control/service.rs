@@ -14,18 +14,22 @@ use tokio::time::{sleep, timeout};
 use crate::link::Watch;
 use crate::state::{Shared, State};
 
-/// The application counts as absent after this long without a poll.
-const ABSENCE: Duration = Duration::from_millis(2);
+/// The application counts as absent after this long without a poll. One that keeps polling is looked in on
+/// less and less often, since each look takes its core.
+const ABSENCE_MIN: Duration = Duration::from_millis(2);
+const ABSENCE_MAX: Duration = Duration::from_millis(32);
 /// An application that comes back, posts more than the socket takes and leaves again is noticed this soon.
 const RECHECK: Duration = Duration::from_millis(100);
 
 /// Runs until the link is gone.
 pub(super) async fn serve(shared: Arc<Shared>) {
+    let mut absence = ABSENCE_MIN;
     while let Some(is_absent) = application_is_absent(&shared) {
         if is_absent {
             stand_in(&shared).await;
         }
-        sleep(ABSENCE).await;
+        absence = if is_absent { ABSENCE_MIN } else { (absence + ABSENCE_MIN).min(ABSENCE_MAX) };
+        sleep(absence).await;
     }
 }
 

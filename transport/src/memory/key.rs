@@ -63,6 +63,12 @@ impl RemoteKey {
         self.0.len
     }
 
+    /// Where the owner has it mapped.
+    #[inline]
+    pub(crate) fn address(&self) -> u64 {
+        self.0.address
+    }
+
     pub(crate) fn is_writable(&self) -> bool {
         self.0.flags & WRITABLE != 0
     }

@@ -14,7 +14,7 @@ use parking_lot::RwLock;
 pub use key::{Remote, RemoteKey};
 pub(crate) use mapping::{Mapping, PeerMapping};
 pub use region::{Inbox, Pages, Region};
-pub use window::Window;
+pub use window::{View, Window};
 
 use crate::rdma::Registration;
 

@@ -1,11 +1,38 @@
-//! Writing a peer's shared memory in place.
+//! Reading and writing a peer's shared memory in place.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use super::PeerMapping;
 use crate::Error;
 use crate::batch::check_range;
+
+/// A peer's memory, mapped into this process for reading. It outlasts the link that made it.
+pub struct View(pub(crate) Arc<PeerMapping>);
+
+impl View {
+    /// Starts loading bytes that will be read soon.
+    #[inline]
+    pub fn prefetch(&self, offset: usize, len: usize) {
+        crate::shm::prefetch(self.0.as_ptr().wrapping_add(offset), len);
+    }
+
+    /// Copies out the bytes at `offset`. Believe them only if [`is_live`](Self::is_live) holds afterwards.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        check_range("remote", offset as u64, into.len() as u64, self.0.len() as u64)?;
+        // SAFETY: the range is mapped. A racing write gives mixed bytes, which are still bytes.
+        unsafe { self.0.as_ptr().add(offset).copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    /// Whether the owner still has the memory. Once it is dropped, it reads as zeros.
+    pub fn is_live(&self) -> bool {
+        fence(Ordering::Acquire);
+        self.0.is_live()
+    }
+}
 
 /// A peer's inbox, mapped into this process. It saves the copy through a batch's buffer.
 ///
