@@ -15,6 +15,7 @@ use crate::wire::piece::{
 use crate::wire::{PIECE_BYTES, PIECES_IN_FLIGHT, Slot};
 
 const FLOAT_BYTES: usize = size_of::<f32>();
+const STREAM_FROM_BYTES: usize = 16 << 10;
 const GONE: Malformed = Malformed("a reply names rows that are not there");
 
 pub(super) struct Exchange<'a, 'b> {
@@ -26,6 +27,7 @@ pub(super) struct Exchange<'a, 'b> {
     pub(super) pull_routes: &'a [Route],
     pub(super) tables: &'a mut [Declared],
     pub(super) remembered_rows: usize,
+    pub(super) streams: bool,
     /// Rows of sparse tables that an owner looked up and this worker read.
     pub(super) rows_located: u64,
 }
@@ -128,7 +130,11 @@ impl Exchange<'_, '_> {
         }
         link.asked.push_back(asked);
         let len = writer.len();
-        link.mailbox.destination().write(&mut batch, 0, Some(0..len))?;
+        let destination = link.mailbox.destination();
+        match (self.streams && len >= STREAM_FROM_BYTES).then(|| link.mailbox.window()).flatten() {
+            Some(mut window) => window.stream(destination.offset(0), &batch.buffer()[..len])?,
+            None => destination.write(&mut batch, 0, Some(0..len))?,
+        }
         link.mailbox.send(batch, len)
     }
 

@@ -43,6 +43,8 @@ pub struct Client {
     placement: Placement,
     tables: Vec<Declared>,
     waiter: Waiter,
+    /// If so, it shares no cache with a shard, and long pieces go round its own.
+    has_own_core: bool,
     send_routes: Vec<Route>,
     pull_routes: Vec<Route>,
     scratch: Scratch,
@@ -87,6 +89,7 @@ impl Client {
             failure: None,
             tables: Vec::new(),
             waiter: Waiter::new(endpoint)?,
+            has_own_core: !endpoint.config().spin.is_zero(),
             send_routes: Vec::new(),
             pull_routes: Vec::new(),
             scratch: Scratch::default(),

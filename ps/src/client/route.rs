@@ -1,7 +1,7 @@
 //! Sorts the ids of one pull or push by owner, each id once.
 
 use super::types::Selector;
-use crate::index::{ABSENT, Index, SmallIndex};
+use crate::index::{ABSENT, Index, Sieve, SmallIndex};
 use crate::placement::{DenseLayout, Placement};
 use crate::wire::Slot;
 use crate::wire::call::Declaration;
@@ -33,6 +33,7 @@ pub(super) struct Route {
 /// Working memory for routing.
 #[derive(Default)]
 pub(super) struct Scratch {
+    sieve: Sieve,
     seen: SmallIndex,
     last_position: Vec<u32>,
     slots: Vec<u32>,
@@ -83,9 +84,13 @@ impl Route {
 
     fn add_any(&mut self, ids: &[u64], placement: &Placement, scratch: &mut Scratch) {
         scratch.seen.clear();
-        scratch.seen.reserve(ids.len());
+        scratch.seen.reserve(scratch.sieve.load(ids));
         scratch.last_position.clear();
         for (position, &id) in ids.iter().enumerate() {
+            if !scratch.sieve.may_repeat(id) {
+                self.add(placement.owner(None, id), id, position);
+                continue;
+            }
             match scratch.seen.number(id) {
                 (_, true) => {
                     scratch.last_position.push(position as u32);

@@ -154,6 +154,7 @@ impl Client {
             pulls,
             tables: &mut self.tables,
             remembered_rows: self.config.remembered_rows,
+            streams: self.has_own_core,
             rows_located: 0,
         };
         let timeout = self.config.step_timeout.saturating_add(SHARD_HEAD_START);

@@ -4,6 +4,7 @@
 //! in two. So growth never stops for longer than it takes to move 4,096 entries.
 
 mod bucket;
+mod sieve;
 mod small;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use farpull_kernels::cpu::prefetch;
 use farpull_transport::{Error, Pages};
 
 use self::bucket::Bucket;
+pub(crate) use self::sieve::Sieve;
 pub(crate) use self::small::SmallIndex;
 use crate::hash::Seeded;
 

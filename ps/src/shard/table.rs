@@ -15,8 +15,8 @@ use crate::spec::Initializer;
 use crate::wire::Slot;
 use crate::wire::call::{Bookmark, Census, Declaration, Page};
 
-/// Rows are looked up, and then updated while they are still in cache, about this much at a time.
-const UPDATE_BYTES: usize = 64 << 10;
+/// Rows that are looked up and then updated together, while their slots are still in cache.
+const UPDATE_ROWS: usize = 1024;
 const ROWS_LOADING: usize = 16;
 const PAGE_BYTES: usize = 512 << 10;
 
@@ -89,9 +89,8 @@ impl Table {
 
     /// Updates the rows of distinct ids, creating those that are new.
     pub(super) fn apply(&mut self, update: Update, ids: &[u64], gradients: &[f32]) -> Result<(), Error> {
-        let rows = (UPDATE_BYTES / (self.dim * size_of::<f32>())).min(1024);
-        for (ids, gradients) in ids.chunks(rows).zip(gradients.chunks(rows * self.dim)) {
-            self.find_or_create(ids, gradients)?;
+        for (ids, gradients) in ids.chunks(UPDATE_ROWS).zip(gradients.chunks(UPDATE_ROWS * self.dim)) {
+            self.find_or_create(ids)?;
             let mut rows = Selection { slabs: &mut self.slabs, slots: &self.slots };
             cpu::update(
                 &self.declaration.spec.optimizer,
@@ -107,25 +106,16 @@ impl Table {
 
     /// Sets rows, and leaves their optimizer state alone.
     pub(super) fn assign(&mut self, ids: &[u64], rows: &[f32]) -> Result<(), Error> {
-        self.find_or_create(ids, rows)?;
+        self.find_or_create(ids)?;
         for (&slot, row) in self.slots.iter().zip(rows.chunks_exact(self.dim)) {
             cpu::copy_row(self.slabs.row_mut(Slot(slot)).0, row);
         }
         Ok(())
     }
 
-    /// Also starts loading the rows, and the `values` for them, which come from another core or the NIC.
-    fn find_or_create(&mut self, ids: &[u64], values: &[f32]) -> Result<(), Error> {
+    fn find_or_create(&mut self, ids: &[u64]) -> Result<(), Error> {
         self.slots.resize(ids.len(), ABSENT);
-        self.index.find_and(
-            ids,
-            &mut self.slots,
-            #[inline(always)]
-            |position, slot| {
-                self.slabs.prefetch(Slot(slot));
-                prefetch_start(bytemuck::cast_slice(&values[position * self.dim..][..self.dim]));
-            },
-        );
+        self.index.find(ids, &mut self.slots);
         match self.slots.iter().filter(|&&slot| slot == ABSENT).count() {
             0 => Ok(()),
             absent => self.create(ids, absent).map_err(|cause| {
