@@ -9,6 +9,7 @@ mod network;
 mod predict;
 mod secret;
 mod shard;
+mod shard_device;
 mod train;
 
 use std::process::ExitCode;

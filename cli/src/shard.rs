@@ -8,6 +8,7 @@ use crate::console;
 use crate::failure::Failure;
 use crate::network::{self, NetworkArgs, Peers};
 use crate::secret::SecretArgs;
+use crate::shard_device::Choice;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -16,6 +17,9 @@ pub struct Args {
     listen: String,
     #[command(flatten)]
     shard: ShardArgs,
+    /// The share of a GPU's memory that tables may take; past it, colder rows live in host memory
+    #[arg(long, default_value_t = 1.0, value_name = "X", allow_negative_numbers = true)]
+    gpu_memory_fraction: f64,
     #[command(flatten)]
     network: NetworkArgs,
     #[command(flatten)]
@@ -31,12 +35,17 @@ pub struct ShardArgs {
     /// The most that a shard's tables may take, such as 512MiB or 20GB [default: the memory that is free]
     #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size::parse_size(text))]
     memory_limit: Option<u64>,
+    /// Where tables lie: cpu, cuda or cuda:N; TABLE=DEVICE places one [default: cpu]
+    #[arg(long, value_name = "[TABLE=]DEVICE,...", value_delimiter = ',', value_parser = Choice::parse)]
+    pub shard_device: Vec<Choice>,
 }
 
 impl ShardArgs {
-    pub fn config(&self) -> ShardConfig {
+    /// For the shard that has this number among those that one command starts.
+    pub fn config(&self, number: usize) -> ShardConfig {
         let mut config = ShardConfig::default();
         (config.threads, config.memory_limit) = (self.shard_threads, self.memory_limit);
+        self.shard_device.iter().for_each(|choice| choice.apply(number, &mut config));
         config
     }
 }
@@ -50,7 +59,9 @@ pub fn run(args: &Args) -> Result<(), Failure> {
     let all_local = network::is_loopback(&args.listen)?;
     let peers = Peers { all_local, local_threads: args.shard.shard_threads };
     let endpoint = args.network.endpoint(args.secret.secret(all_local)?, peers)?;
-    let shard = Shard::bind(&endpoint, &args.listen, args.shard.config())?;
+    let mut config = args.shard.config(0);
+    config.gpu_memory_fraction = args.gpu_memory_fraction;
+    let shard = Shard::bind(&endpoint, &args.listen, config)?;
     console::output(&format!("{}\n", shard.address()))?;
     Ok(shard.serve()?)
 }

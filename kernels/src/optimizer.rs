@@ -160,6 +160,12 @@ impl Optimizer {
     }
 }
 
+/// Adam's bias corrections at `step`: its rate, and the factor on the root of its second moment.
+pub(crate) fn adam_corrections(lr: f32, beta1: f32, beta2: f32, step: u64) -> (f32, f32) {
+    let correction = |beta: f32| 1.0 - f64::from(beta).powf(step.max(1) as f64);
+    ((f64::from(lr) / correction(beta1)) as f32, correction(beta2).sqrt().recip() as f32)
+}
+
 /// The rows that one update changes, numbered like its gradients.
 ///
 /// Mark both methods `#[inline(always)]`: they run once for each row, inside the kernel.

@@ -21,6 +21,8 @@ pub enum Error {
     Worker { rank: usize, cause: farpull_transport::Error },
     #[error("shard {shard} cannot grow table {table:?} beyond {rows} rows: {cause}")]
     TableFull { shard: usize, table: String, rows: usize, cause: String },
+    #[error("shard {shard}, table {table:?}: {cause}")]
+    Gpu { shard: usize, table: String, cause: String },
     #[error("waited {waited:?} for {whom}; if that is only slow, raise the timeout")]
     Timeout { whom: String, waited: Duration },
     #[error(

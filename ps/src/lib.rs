@@ -37,5 +37,5 @@ mod wire;
 pub use client::{Client, ClientConfig, Published, Pull, PullPath, Push, Share, Stats, Summary, Table};
 pub use error::Error;
 pub use farpull_kernels::Optimizer;
-pub use shard::{Shard, ShardConfig};
+pub use shard::{Shard, ShardConfig, ShardDevice};
 pub use spec::{Init, TableSpec};

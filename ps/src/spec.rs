@@ -87,8 +87,8 @@ impl TableSpec {
 /// An [`Init`] with its table's name hashed in.
 #[derive(Clone, Copy)]
 pub(crate) struct Initializer {
-    scale: f32,
-    key: u64,
+    pub(crate) scale: f32,
+    pub(crate) key: u64,
 }
 
 impl Initializer {

@@ -114,7 +114,7 @@ pub struct JobArgs {
     pub shard: ShardArgs,
     /// Use shards that `farpull shard` started, and start none
     #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
-    #[arg(conflicts_with_all = ["shards", "shard_threads", "memory_limit"])]
+    #[arg(conflicts_with_all = ["shards", "shard_threads", "memory_limit", "shard_device"])]
     pub connect: Vec<String>,
     /// Whether workers read rows themselves, or shards send them
     #[arg(long, default_value_t, value_name = "auto|direct|gathered")]

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use farpull_ps::saved::Destination;
 use farpull_transport::{Secret, Transport};
 use farpull_worker::data::{self, Dataset};
+use farpull_worker::train::{DENSE_NAME, TABLE_NAME};
 
 pub use self::args::Args;
 use self::args::DataArgs;
@@ -29,6 +30,7 @@ pub fn run(args: &Args) -> Result<(), Failure> {
     // Whatever can fail quickly does so before the data is read.
     let settings = args.training.settings();
     settings.validate()?;
+    check_shards(args)?;
     let wiring = wiring(args)?;
     let mut launcher = Launcher::new()?;
     let destination = args.out.as_deref().map(Destination::claim).transpose()?;
@@ -56,6 +58,16 @@ pub fn run(args: &Args) -> Result<(), Failure> {
 /// How long a child may take to start and connect.
 fn start_timeout(network: &NetworkArgs) -> Duration {
     2 * network.peer_timeout()
+}
+
+fn check_shards(args: &Args) -> Result<(), Failure> {
+    let mut named = args.job.shard.shard_device.iter().filter_map(|choice| choice.table.as_deref());
+    if let Some(table) = named.find(|table| ![TABLE_NAME, DENSE_NAME].contains(table)) {
+        return Err(Failure::input(format!(
+            "--shard-device names the table {table:?}, but a model has only {TABLE_NAME} and {DENSE_NAME}"
+        )));
+    }
+    Ok((0..args.job.shards).try_for_each(|number| args.job.shard.config(number).validate())?)
 }
 
 fn wiring(args: &Args) -> Result<Wiring, Failure> {

@@ -83,7 +83,7 @@ impl Wiring {
 }
 
 pub fn serve(number: usize, orders: ShardOrders) -> Result<(), Failure> {
-    let mut config = orders.shard.config();
+    let mut config = orders.shard.config(number);
     config.join_timeout = super::start_timeout(&orders.wiring.network);
     let shard = Shard::bind(&orders.wiring.endpoint()?, LOCAL_ADDRESS, config)?;
     tracing::info!("shard {number} listens on {}", shard.address());

@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod doctor;
+mod gpu_shards;
 mod processes;
 mod results;
 mod saving;

@@ -69,7 +69,7 @@ impl Site {
         self.run(&format!("{TRAIN} {more_args}")).json()
     }
 
-    fn spawn(&self, command: &mut Command) -> Running {
+    pub fn spawn(&self, command: &mut Command) -> Running {
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
         let to = |file: &NamedTempFile| File::options().append(true).open(file.path()).unwrap();
         command.current_dir(self.0.path()).env_remove("FARPULL_SECRET").env_remove("FARPULL_LOG");

@@ -4,6 +4,7 @@ use pulp::Simd;
 
 use super::rows::PREFETCH_ROWS;
 use super::simd::{At, Floats, Level, Vectors, dispatch, each_vector, sum_vectors};
+use crate::optimizer::adam_corrections;
 use crate::{Optimizer, Rows};
 
 /// Smaller gradients count as zero: their squares would be denormal, which some processors are slow on.
@@ -41,9 +42,7 @@ pub(super) fn update_at(
         Optimizer::Adagrad { lr, eps } => run(level, Adagrad { lr, eps }, gradients, dim, rows),
         Optimizer::RowwiseAdagrad { lr, eps } => run(level, RowwiseAdagrad { lr, eps }, gradients, dim, rows),
         Optimizer::Adam { lr, beta1, beta2, eps } => {
-            let correction = |beta: f32| 1.0 - f64::from(beta).powf(step.max(1) as f64);
-            let step_size = (f64::from(lr) / correction(beta1)) as f32;
-            let root_factor = correction(beta2).sqrt().recip() as f32;
+            let (step_size, root_factor) = adam_corrections(lr, beta1, beta2, step);
             run(level, Adam { step_size, root_factor, beta1, beta2, eps }, gradients, dim, rows);
         }
         Optimizer::Ftrl { lr, beta, l1, l2 } => {

@@ -91,6 +91,14 @@ pub enum Error {
         /// The size of the allocation.
         wanted_bytes: usize,
     },
+    /// A table has no more room, on the GPU or beyond it.
+    #[error("cuda:{index} is full: {cause}")]
+    TableFull {
+        /// The GPU's index.
+        index: usize,
+        /// Which limit was met, and the way out.
+        cause: String,
+    },
     /// The driver refused a call, or earlier work on the GPU failed.
     #[error(
         "cuda:{index}: {call} failed with {cause}; check the GPU with `nvidia-smi`, or use `--device cpu`"

@@ -13,6 +13,7 @@ mod launch;
 mod pinned;
 mod signature;
 mod stream;
+mod table;
 
 pub use buffer::{Buffer, DevicePtr, Span};
 pub use device::{Device, DeviceInfo};
@@ -23,3 +24,4 @@ pub use launch::{Grid, Kernel, Module};
 pub use pinned::Pinned;
 pub use signature::{Argument, Arguments, Parameter};
 pub use stream::Stream;
+pub use table::{HostAllowance, Table, TableShape};

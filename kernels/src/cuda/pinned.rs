@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use super::buffer::with_headroom;
 use super::device::Handle;
 use super::driver::{OUT_OF_MEMORY, call};
-use super::{Device, Error, Event, Result, Span, Stream};
+use super::{Device, DevicePtr, Error, Event, Result, Span, Stream};
 
 /// Page-locked values, zero at first. Borrowing them waits for the copies that use them.
 #[derive(Debug)]
@@ -55,6 +55,12 @@ impl<T: Pod> Pinned<T> {
         // SAFETY: the allocation is aligned and initialised, any bits are a `T`, and the copies have ended.
         // Another copy needs `&mut self`.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.start.0, self.len) })
+    }
+
+    /// Where kernels reach the values. Under unified addressing, which every 64-bit process has, that is
+    /// their address on the host.
+    pub(super) fn mapped(&self) -> DevicePtr<T> {
+        DevicePtr::at(self.start.0 as u64)
     }
 
     /// Queues a copy of the values from `first` on that fills `into`.

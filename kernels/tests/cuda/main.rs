@@ -3,6 +3,7 @@
 mod discovery;
 mod harshness;
 mod layer;
+mod table;
 
 use bytemuck::Pod;
 use farpull_kernels::cuda::{Arguments, Buffer, Device, DevicePtr, Kernel, Module, Stream};

@@ -1,7 +1,11 @@
 //! The shard: admits a job's workers, and serves them on its owner threads.
 
 mod budget;
+mod devices;
+mod gpu;
+mod held;
 mod owner;
+mod placed;
 mod reply;
 mod request;
 mod slabs;
@@ -9,7 +13,7 @@ mod step;
 mod store;
 mod table;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -18,6 +22,8 @@ use std::time::{Duration, Instant};
 use farpull_transport::{Connection, Endpoint, Listener, Waiter, Waker};
 
 use self::budget::Budget;
+use self::devices::Devices;
+pub use self::devices::ShardDevice;
 use self::owner::{Member, Owner};
 use self::store::Store;
 use crate::Error;
@@ -40,11 +46,38 @@ pub struct ShardConfig {
     pub memory_limit: Option<u64>,
     /// How long to wait until every worker has connected.
     pub join_timeout: Duration,
+    /// Where tables and dense tensors lie.
+    pub device: ShardDevice,
+    /// The exceptions to that, by name.
+    pub table_devices: BTreeMap<String, ShardDevice>,
+    /// The share of a GPU's memory that tables may take: above 0, and at most 1. Past it, their colder rows
+    /// live in host memory, under `memory_limit`.
+    pub gpu_memory_fraction: f64,
 }
 
 impl Default for ShardConfig {
     fn default() -> Self {
-        Self { threads: 1, memory_limit: None, join_timeout: Duration::from_secs(3600) }
+        Self {
+            threads: 1,
+            memory_limit: None,
+            join_timeout: Duration::from_secs(3600),
+            device: ShardDevice::Cpu,
+            table_devices: BTreeMap::new(),
+            gpu_memory_fraction: 1.0,
+        }
+    }
+}
+
+impl ShardConfig {
+    /// Finds what [`Shard::bind`] would refuse, such as a missing GPU. It takes none of a GPU's memory.
+    pub fn validate(&self) -> Result<(), Error> {
+        if !(1..=THREADS_MAX).contains(&self.threads) {
+            return Err(Error::Invalid(format!(
+                "a shard has 1 to {THREADS_MAX} threads, not {}",
+                self.threads
+            )));
+        }
+        Devices::check(self)
     }
 }
 
@@ -53,6 +86,7 @@ pub struct Shard {
     endpoint: Endpoint,
     listener: Listener,
     config: ShardConfig,
+    devices: Arc<Devices>,
 }
 
 struct OwnerThread {
@@ -81,13 +115,9 @@ struct Roll {
 impl Shard {
     /// Listens on `address`. Port 0 takes any free port.
     pub fn bind(endpoint: &Endpoint, address: &str, config: ShardConfig) -> Result<Self, Error> {
-        if !(1..=THREADS_MAX).contains(&config.threads) {
-            return Err(Error::Invalid(format!(
-                "a shard has 1 to {THREADS_MAX} threads, not {}",
-                config.threads
-            )));
-        }
-        Ok(Self { endpoint: endpoint.clone(), listener: endpoint.listen(address)?, config })
+        config.validate()?;
+        let devices = Arc::new(Devices::open(&config)?);
+        Ok(Self { endpoint: endpoint.clone(), listener: endpoint.listen(address)?, config, devices })
     }
 
     /// The address that was really bound.
@@ -182,11 +212,9 @@ impl Shard {
         let budget = Arc::new(Budget::new(self.config.memory_limit));
         for number in 0..self.config.threads {
             let has_own_core = !self.endpoint.config().spin.is_zero();
-            let owner = Owner::new(
-                Store::new(job.shard, self.endpoint.clone(), budget.clone()),
-                job.workers,
-                has_own_core,
-            );
+            let store =
+                Store::new(job.shard, number, self.endpoint.clone(), budget.clone(), self.devices.clone());
+            let owner = Owner::new(store, job.workers, has_own_core);
             let waiter = Waiter::new(&self.endpoint)?;
             let (waker, (arrivals, arrived)) = (waiter.waker(), mpsc::channel());
             let thread = thread::Builder::new().name(format!("farpull-owner{number}"));

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use farpull_transport::{Connection, Error as TransportError, Waiter};
 
+use super::held::Held;
+use super::placed::Placed;
 use super::reply::Reply;
 use super::request::Request;
 use super::step::Step;
@@ -73,6 +75,8 @@ pub(super) struct Owner {
     /// The last round in which one worker waited for another, and since when.
     stall: Option<(u64, Instant)>,
     slots: Vec<u32>,
+    /// Of the member that is being served.
+    held: Held,
 }
 
 impl Owner {
@@ -86,6 +90,7 @@ impl Owner {
             left: Vec::new(),
             stall: None,
             slots: Vec::new(),
+            held: Held::default(),
         }
     }
 
@@ -116,6 +121,7 @@ impl Owner {
                 waiter.wait(&mut self.members, DEADLINE_CHECK_INTERVAL);
             }
         }
+        self.store.warn_of_unused_devices();
         Ok(())
     }
 
@@ -162,11 +168,24 @@ impl Owner {
                     .answer(call, &mut member.mailbox.connection)
                     .map_err(|cause| member.failed(cause))?;
             }
-            worked |= self.serve_piece(position).map_err(|fault| match fault {
+            worked |= self.serve_pieces(position).map_err(|fault| match fault {
                 Fault::Malformed(Malformed(cause)) => self.members[position].broke_protocol(cause),
                 Fault::Fatal(error) => error,
             })?;
             position += 1;
+        }
+        Ok(worked)
+    }
+
+    /// Serves a member's oldest piece. If its reply waits for a GPU, all that have arrived share that wait.
+    fn serve_pieces(&mut self, position: usize) -> Result<bool, Fault> {
+        let worked = self.serve_piece(position)?;
+        if self.held.is_waiting() {
+            while self.serve_piece(position)? {}
+            let member = &mut self.members[position];
+            for (batch, len) in self.held.release(&mut self.store.tables).map_err(Fault::Fatal)? {
+                member.mailbox.send(batch, len).map_err(|cause| Fault::Fatal(member.failed(cause)))?;
+            }
         }
         Ok(worked)
     }
@@ -230,16 +249,26 @@ impl Owner {
         let header = ReplyHeader { sequence: mailbox.finished, locates, ..self.step.published };
         let keys = &store.keys[member.keys_told..store.keys.len().min(member.keys_told + KEYS_MAX)];
         member.keys_told += keys.len();
-        let mut reply = Reply::begin(&mut batch, mailbox, self.has_own_core, header, keys);
+        let mut reply = Reply::begin(&mut batch, mailbox, self.held.len(), self.has_own_core, header, keys);
         let mut request = Request::parse(mailbox.piece(), mailbox.finished)?;
         while let Some(section) = request.next_section(&store.tables)? {
-            if section.verb == Verb::Pull {
-                reply.add_rows(&store.tables[section.table], section.ids, &mut self.slots)?;
+            match &mut store.tables[section.table] {
+                _ if section.verb != Verb::Pull => {}
+                Placed::Cpu(table) => reply.add_rows(table, section.ids, &mut self.slots)?,
+                Placed::Gpu(table) => {
+                    let rows = reply.add_room(section.ids.len(), table.declaration.spec.dim)?;
+                    table.ask(section.ids, self.held.len(), rows.start).map_err(Fault::Fatal)?;
+                    self.held.wait_for(section.table);
+                }
             }
         }
         let len = reply.end()?;
         mailbox.finish_piece();
         member.owes_reply = false;
+        if self.held.is_waiting() {
+            self.held.push(batch, len);
+            return Ok(());
+        }
         member.mailbox.send(batch, len).map_err(|cause| Fault::Fatal(member.failed(cause)))
     }
 }

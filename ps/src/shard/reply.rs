@@ -30,9 +30,11 @@ pub(super) struct Reply<'a> {
 }
 
 impl<'a> Reply<'a> {
+    /// It will be sent after `held` replies that are not yet.
     pub(super) fn begin(
         batch: &'a mut Batch,
         mailbox: &mut Mailbox,
+        held: usize,
         streams: bool,
         header: ReplyHeader,
         keys: &[SlabKey],
@@ -41,7 +43,7 @@ impl<'a> Reply<'a> {
         let mut writer = Writer::new(batch.buffer_mut());
         *writer.value() = ReplyHeader { keys: keys.len() as u32, ..header };
         writer.slice(keys.len()).copy_from_slice(keys);
-        let (destination, window) = (mailbox.destination(), mailbox.window());
+        let (destination, window) = (mailbox.destination_after(held), mailbox.window());
         Self { len: writer.len(), sent: 0, batch, destination, window, streams, locates: header.locates != 0 }
     }
 
@@ -53,13 +55,8 @@ impl<'a> Reply<'a> {
         slots: &mut Vec<u32>,
     ) -> Result<(), Malformed> {
         let row_bytes = table.dim * size_of::<f32>();
-        let start = self.len + padded(ids.len() * size_of::<u32>());
-        let rows = start..start + ids.len() * row_bytes;
-        if padded(rows.end) > PIECE_BYTES {
-            return Err(Malformed("a piece asks for more rows than its reply holds"));
-        }
+        let (slots_start, rows) = self.lay_out(ids.len(), row_bytes)?;
         slots.resize(ids.len(), ABSENT);
-        let slots_start = std::mem::replace(&mut self.len, padded(rows.end));
         if let Some(mut window) = self.window.take() {
             self.write_in_place(&mut window, table, ids, slots, rows)?;
             self.window = Some(window);
@@ -70,6 +67,24 @@ impl<'a> Reply<'a> {
         }
         Writer::new(&mut self.batch.buffer_mut()[slots_start..]).slice(ids.len()).copy_from_slice(slots);
         Ok(())
+    }
+
+    /// Leaves room in the buffer for rows that have no slot to tell, and returns it.
+    pub(super) fn add_room(&mut self, count: usize, dim: usize) -> Result<Range<usize>, Malformed> {
+        let (slots_start, rows) = self.lay_out(count, dim * size_of::<f32>())?;
+        Writer::new(&mut self.batch.buffer_mut()[slots_start..]).slice(count).fill(ABSENT);
+        Ok(rows)
+    }
+
+    /// Where the slots of a section start, and where its rows lie.
+    #[inline]
+    fn lay_out(&mut self, count: usize, row_bytes: usize) -> Result<(usize, Range<usize>), Malformed> {
+        let start = self.len + padded(count * size_of::<u32>());
+        let rows = start..start + count * row_bytes;
+        if padded(rows.end) > PIECE_BYTES {
+            return Err(Malformed("a piece asks for more rows than its reply holds"));
+        }
+        Ok((std::mem::replace(&mut self.len, padded(rows.end)), rows))
     }
 
     /// Returns the reply's length.

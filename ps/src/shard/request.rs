@@ -1,6 +1,6 @@
 //! Reading a worker's piece.
 
-use super::table::Table;
+use super::placed::Placed;
 use crate::wire::piece::{Malformed, Reader, RequestHeader, SectionHeader, Verb};
 
 pub(super) struct Section<'a> {
@@ -26,12 +26,12 @@ impl<'a> Request<'a> {
         Ok(Self { header, reader })
     }
 
-    pub(super) fn next_section(&mut self, tables: &[Table]) -> Result<Option<Section<'a>>, Malformed> {
+    pub(super) fn next_section(&mut self, tables: &[Placed]) -> Result<Option<Section<'a>>, Malformed> {
         let Some(left) = self.header.sections.checked_sub(1) else { return Ok(None) };
         self.header.sections = left;
         let SectionHeader { verb, table, count } = self.reader.value()?;
         let verb = Verb::from_code(verb).ok_or(Malformed("a section is of no known kind"))?;
-        let dim = tables.get(table as usize).ok_or(Malformed("a section names no table"))?.dim;
+        let dim = tables.get(table as usize).ok_or(Malformed("a section names no table"))?.dim();
         let ids = self.reader.slice(count as usize)?;
         let values = self.reader.slice(if verb == Verb::Pull { 0 } else { ids.len() * dim })?;
         Ok(Some(Section { verb, table: table as usize, ids, values }))

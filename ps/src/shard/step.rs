@@ -2,7 +2,8 @@
 
 use farpull_kernels::cpu;
 
-use super::table::{Table, Update};
+use super::placed::Placed;
+use super::table::Update;
 use crate::Error;
 use crate::index::SmallIndex;
 use crate::wire::piece::{REFUSES, ReplyHeader, RequestHeader};
@@ -72,7 +73,7 @@ impl Step {
     pub(super) fn add(
         &mut self,
         number: usize,
-        table: &mut Table,
+        table: &mut Placed,
         ids: &[u64],
         gradients: &[f32],
     ) -> Result<(), Error> {
@@ -84,7 +85,7 @@ impl Step {
         if self.turn + 1 == self.workers && self.sums[number].values.is_empty() {
             return self.update().map_or(Ok(()), |update| table.apply(update, ids, gradients));
         }
-        let (sums, dim) = (&mut self.sums[number], table.dim);
+        let (sums, dim) = (&mut self.sums[number], table.dim());
         sums.ids.reserve(ids.len());
         for (&id, gradient) in ids.iter().zip(gradients.chunks_exact(dim)) {
             match sums.ids.number(id) {
@@ -96,7 +97,7 @@ impl Step {
     }
 
     /// Ends the current rank's push. After the last, applies and publishes the step.
-    pub(super) fn pass_turn(&mut self, tables: &mut [Table]) -> Result<(), Error> {
+    pub(super) fn pass_turn(&mut self, tables: &mut [Placed]) -> Result<(), Error> {
         (self.turn, self.has_begun) = (self.turn + 1, false);
         if self.turn < self.workers {
             return Ok(());
@@ -105,6 +106,7 @@ impl Step {
         for (sums, table) in self.sums.iter_mut().zip(tables) {
             if let Some(update) = update {
                 table.apply(update, sums.ids.ids(), &sums.values)?;
+                table.settle(update)?;
             }
             sums.ids.clear();
             sums.values.clear();

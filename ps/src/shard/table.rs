@@ -18,7 +18,7 @@ use crate::wire::call::{Bookmark, Census, Declaration, Page};
 /// Rows that are looked up and then updated together, while their slots are still in cache.
 const UPDATE_ROWS: usize = 1024;
 const ROWS_LOADING: usize = 16;
-const PAGE_BYTES: usize = 512 << 10;
+pub(super) const PAGE_BYTES: usize = 512 << 10;
 
 /// How a step's summed gradients are applied.
 #[derive(Clone, Copy)]
@@ -141,12 +141,9 @@ impl Table {
     }
 
     pub(super) fn census(&self) -> Census {
-        let key = xxh3_64(self.declaration.spec.name.as_bytes());
         let entries = (0..self.index.parts()).flat_map(|part| self.index.entries(part));
-        let hashes = entries.map(|(id, slot)| {
-            xxh3_128_with_seed(bytemuck::cast_slice(self.slabs.row(Slot(slot))), mix(id ^ key))
-        });
-        Census { rows: self.index.len() as u64, digest: hashes.fold(0, u128::wrapping_add) }
+        let rows = entries.map(|(id, slot)| (id, self.slabs.row(Slot(slot))));
+        Census { rows: self.index.len() as u64, digest: digest(&self.declaration.spec.name, rows) }
     }
 
     pub(super) fn scan(&self, from: Bookmark) -> Page {
@@ -164,4 +161,11 @@ impl Table {
         }
         page
     }
+}
+
+/// What some rows of a table add to its [`Census::digest`].
+pub(super) fn digest<'a>(table: &str, rows: impl Iterator<Item = (u64, &'a [f32])>) -> u128 {
+    let key = xxh3_64(table.as_bytes());
+    rows.map(|(id, row)| xxh3_128_with_seed(bytemuck::cast_slice(row), mix(id ^ key)))
+        .fold(0, u128::wrapping_add)
 }

@@ -72,7 +72,13 @@ impl Mailbox {
     /// Where the next piece goes on the peer.
     #[inline]
     pub(crate) fn destination(&self) -> Destination {
-        Destination { inbox: self.theirs, start: slot_offset(self.sent) }
+        self.destination_after(0)
+    }
+
+    /// Where a piece goes that will follow `unsent` others.
+    #[inline]
+    pub(crate) fn destination_after(&self, unsent: usize) -> Destination {
+        Destination { inbox: self.theirs, start: slot_offset(self.sent + unsent as u64) }
     }
 
     /// The peer's inbox, if it can be written in place.

@@ -21,8 +21,10 @@ use crate::metrics::Metrics;
 use crate::models::Model;
 
 /// The name of the one sparse table. First values depend on it, so it can never change.
-const TABLE_NAME: &str = "embeddings";
-const DENSE_NAME: &str = "dense";
+/// The name of a model's table on the shards.
+pub const TABLE_NAME: &str = "embeddings";
+/// The name of its dense parameters there.
+pub const DENSE_NAME: &str = "dense";
 /// A worker's rows in one pull of an evaluation.
 const EVALUATION_ROWS: usize = 2048;
 

@@ -1,0 +1,63 @@
+//! `--shard-device`, on the driver double. None of this is a run on a GPU.
+
+use std::process::Command;
+
+use farpull_cuda_double::Double;
+
+use crate::support::{Ended, FARPULL, Site, TRAIN};
+
+fn run_on(double: &Double, site: &Site, args: &str) -> Ended {
+    site.spawn(double.apply(Command::new(FARPULL).args(args.split_whitespace()))).wait()
+}
+
+#[test]
+fn a_gpu_shard_trains_and_saves_the_model_that_a_cpu_shard_does() {
+    let (site, double) = (Site::new(), Double::new().devices(2));
+    let predict = |model| site.run(&format!("predict --from {model} --data test.csv")).output();
+    let expected = site.train("--out cpu --dense ps");
+    for devices in
+        ["cuda --shards 2", "cuda:1,dense=cpu --transport tcp", "embeddings=cuda --shard-threads 2"]
+    {
+        let args = format!("{TRAIN} --device cpu --out gpu --dense ps --shard-device {devices}");
+        let report = run_on(&double, &site, &args).json();
+        for key in ["params_digest", "table_rows", "test_auc"] {
+            assert_eq!(report[key], expected[key], "{devices}");
+        }
+        assert_eq!(predict("gpu"), predict("cpu"));
+    }
+}
+
+#[test]
+fn a_table_past_its_share_of_the_gpu_says_so_and_gives_the_same_model() {
+    let site = Site::new();
+    let job = "train --data train.csv --model fm --dim 1000 --max-steps 3 --workers 1 --device cpu --json \
+               --shard-device embeddings=cuda";
+    let [roomy, tight] =
+        [1 << 30, 2700 << 10].map(|bytes| run_on(&Double::new().memory_bytes(bytes), &site, job));
+    assert!(tight.stderr.contains("has outgrown") && !roomy.stderr.contains("has outgrown"), "{tight:#?}");
+    assert_eq!(tight.json()["params_digest"], roomy.json()["params_digest"]);
+}
+
+#[test]
+fn a_gpu_that_cannot_be_used_is_an_error_and_no_move_to_the_cpu() {
+    let site = Site::new();
+    for command in [&format!("{TRAIN} --device cpu"), "shard"] {
+        for (double, device, phrases) in [
+            (Double::new(), "cuda:3", &["cuda:3 does not exist"][..]),
+            (Double::new().devices(0), "cuda", &["cuda:0", "0 GPU"]),
+            (Double::new().driver_version(11_080), "cuda", &["cuda:0", "11.8"]),
+            (Double::new().capability(61), "dense=cuda", &["cuda:0", "6.1"]),
+        ] {
+            let ended = run_on(&double, &site, &format!("{command} --shard-device {device}"));
+            ended.assert_fails(2, &[phrases, &["--shard-device cpu"]].concat());
+        }
+        // Whether or not this host has a driver, it has no such GPU.
+        site.run(&format!("{command} --shard-device cuda:999"))
+            .assert_fails(2, &["cuda:999", "--shard-device cpu"]);
+        site.run(&format!("{command} --shard-device gpu")).assert_fails(2, &["\"gpu\" is no device"]);
+    }
+    let cramped = Double::new().memory_bytes(1 << 20);
+    run_on(&cramped, &site, &format!("{TRAIN} --device cpu --shard-device cuda"))
+        .assert_fails(2, &["cuda:0", "more bytes", "--shard-device cpu"]);
+    site.run(&format!("{TRAIN} --shard-device items=cpu")).assert_fails(2, &["\"items\"", "embeddings"]);
+}

@@ -1,0 +1,208 @@
+//! One owner's part of a table, on a GPU.
+//!
+//! A wait for the device costs as much as moving several pieces. So a step's gradients go up together, and so
+//! do the ids of all the pieces that a worker has waiting.
+
+mod pulls;
+
+use std::sync::Arc;
+
+use farpull_kernels::cuda::{self, Buffer, Device, Pinned, Span, TableShape};
+
+use self::pulls::Pulls;
+use super::budget::Budget;
+use super::table::{PAGE_BYTES, Update, digest};
+use crate::Error;
+use crate::wire::call::{Bookmark, Census, Declaration, Page};
+use crate::wire::{PIECE_BYTES, PIECES_IN_FLIGHT};
+
+/// What goes to the GPU at once. With 8 bytes for each id, that covers all the pulls of one worker's pieces.
+const BATCH_BYTES: usize = 4 * PIECES_IN_FLIGHT * PIECE_BYTES;
+
+pub(super) struct GpuTable {
+    pub(super) declaration: Declaration,
+    shard: usize,
+    gpu: usize,
+    batch: Batch,
+    /// Ids and rows on their way up: `staged` of them are gradients that wait for more.
+    ids: Pinned<u64>,
+    values: Pinned<f32>,
+    staged: usize,
+    pulls: Pulls,
+    has_spilled: bool,
+}
+
+/// The table, and the buffers on the GPU through which ids and rows reach it. One stream orders all their uses.
+struct Batch {
+    table: cuda::Table,
+    dim: usize,
+    ids: Buffer<u64>,
+    values: Buffer<f32>,
+}
+
+impl Batch {
+    fn parts(&mut self, count: usize) -> (&mut cuda::Table, Span<'_, u64>, Span<'_, f32>) {
+        (&mut self.table, self.ids.span(0..count), self.values.span(0..count * self.dim))
+    }
+}
+
+impl GpuTable {
+    pub(super) fn new(
+        declaration: Declaration,
+        shard: usize,
+        device: &Device,
+        budget: &Arc<Budget>,
+    ) -> Result<Self, Error> {
+        declaration.spec.validate()?;
+        let table = declaration.spec.name.clone();
+        Self::allocate(declaration, shard, device, budget.clone()).map_err(|error| Error::Gpu {
+            shard,
+            table,
+            cause: explain(&error),
+        })
+    }
+
+    fn allocate(
+        declaration: Declaration,
+        shard: usize,
+        device: &Device,
+        budget: Arc<Budget>,
+    ) -> cuda::Result<Self> {
+        let (dim, optimizer, first) =
+            (declaration.spec.dim, declaration.spec.optimizer, declaration.spec.initializer());
+        let ids_max = BATCH_BYTES / (size_of::<u64>() + dim * size_of::<f32>());
+        let shape = TableShape { dim, optimizer, first_scale: first.scale, first_key: first.key, ids_max };
+        let (ids, values) = (Buffer::new(device, ids_max)?, Buffer::new(device, ids_max * dim)?);
+        let table = cuda::Table::new(device, shape, Box::new(move |bytes| budget.spend(bytes as u64)))?;
+        Ok(Self {
+            declaration,
+            shard,
+            gpu: device.info().index,
+            batch: Batch { table, dim, ids, values },
+            ids: Pinned::new(device, ids_max)?,
+            values: Pinned::new(device, ids_max * dim)?,
+            staged: 0,
+            pulls: Pulls::new(device, dim)?,
+            has_spilled: false,
+        })
+    }
+
+    fn failed(&self, error: &cuda::Error) -> Error {
+        Error::Gpu { shard: self.shard, table: self.declaration.spec.name.clone(), cause: explain(error) }
+    }
+
+    /// Holds gradients back until there is a whole batch of them, or until [`settle`](Self::settle).
+    pub(super) fn apply(
+        &mut self,
+        update: Update,
+        mut ids: &[u64],
+        mut gradients: &[f32],
+    ) -> Result<(), Error> {
+        while !ids.is_empty() {
+            let count = ids.len().min(self.batch.ids.capacity() - self.staged);
+            let (head, rest) = gradients.split_at(count * self.batch.dim);
+            self.stage(&ids[..count], head).map_err(|error| self.failed(&error))?;
+            (ids, gradients) = (&ids[count..], rest);
+            if self.staged == self.batch.ids.capacity() {
+                self.settle(update)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues the update with the gradients held back.
+    pub(super) fn settle(&mut self, update: Update) -> Result<(), Error> {
+        self.send(|table, ids, gradients| table.update(update.step, update.scale, ids, gradients))
+    }
+
+    /// Sets the rows of one piece.
+    pub(super) fn assign(&mut self, ids: &[u64], rows: &[f32]) -> Result<(), Error> {
+        self.check_between_steps()?;
+        self.stage(ids, rows).map_err(|error| self.failed(&error))?;
+        self.send(cuda::Table::assign)
+    }
+
+    /// A worker that keeps the rules asks nothing while the last rank's push is half taken in.
+    fn check_between_steps(&self) -> Result<(), Error> {
+        let name = &self.declaration.spec.name;
+        let refusal = || format!("table {name:?} is in the middle of a step; use it between steps");
+        if self.staged == 0 { Ok(()) } else { Err(Error::Invalid(refusal())) }
+    }
+
+    fn stage(&mut self, ids: &[u64], rows: &[f32]) -> cuda::Result<()> {
+        self.ids.values()?[self.staged..][..ids.len()].copy_from_slice(ids);
+        self.values.values()?[self.staged * self.batch.dim..][..rows.len()].copy_from_slice(rows);
+        self.staged += ids.len();
+        Ok(())
+    }
+
+    /// Uploads what is staged, and hands it to `work`.
+    fn send(
+        &mut self,
+        work: impl FnOnce(&mut cuda::Table, Span<u64>, Span<f32>) -> cuda::Result<()>,
+    ) -> Result<(), Error> {
+        if self.staged == 0 {
+            return Ok(());
+        }
+        let (table, ids, values) = self.batch.parts(std::mem::take(&mut self.staged));
+        let uploaded = self.ids.upload(table.stream(), 0, ids);
+        let uploaded = uploaded.and_then(|()| self.values.upload(table.stream(), 0, values));
+        uploaded.and_then(|()| work(table, ids, values)).map_err(|error| self.failed(&error))?;
+        let table = &self.batch.table;
+        if table.gpu_rows() < table.rows() && !std::mem::replace(&mut self.has_spilled, true) {
+            let (shard, name, gpu) = (self.shard, &self.declaration.spec.name, self.gpu);
+            tracing::warn!(
+                "shard {shard}: table {name:?} has outgrown its memory on cuda:{gpu}, so its colder rows now \
+                 live in host memory; results are the same, but slower"
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn census(&mut self) -> Result<Census, Error> {
+        let (rows, dim, name) = (self.batch.table.rows(), self.batch.dim, self.declaration.spec.name.clone());
+        let mut census = Census { rows: rows as u64, digest: 0 };
+        for first in (0..rows).step_by(self.batch.ids.capacity()) {
+            let (ids, values) = self.read(first, self.batch.ids.capacity())?;
+            let part = digest(&name, ids.iter().copied().zip(values.chunks_exact(dim)));
+            census.digest = census.digest.wrapping_add(part);
+        }
+        Ok(census)
+    }
+
+    pub(super) fn scan(&mut self, from: Bookmark) -> Result<Page, Error> {
+        let (rows, row_bytes) =
+            (self.batch.table.rows(), size_of::<u64>() + self.batch.dim * size_of::<f32>());
+        let first = from.entry.min(rows);
+        let (ids, values) = self.read(first, PAGE_BYTES / row_bytes)?;
+        let next = Some(Bookmark { part: 0, entry: first + ids.len() }).filter(|next| next.entry < rows);
+        Ok(Page { ids: bytemuck::cast_slice(ids).into(), rows: bytemuck::cast_slice(values).into(), next })
+    }
+
+    /// The ids and weights of up to `most` rows, from number `first` on.
+    fn read(&mut self, first: usize, most: usize) -> Result<(&[u64], &[f32]), Error> {
+        self.check_between_steps()?;
+        let (count, dim) = (most.min(self.batch.table.rows() - first), self.batch.dim);
+        self.download(first, count).map_err(|error| self.failed(&error))?;
+        let (shard, table) = (self.shard, &self.declaration.spec.name);
+        let failed = |error| Error::Gpu { shard, table: table.clone(), cause: explain(&error) };
+        Ok((
+            &self.ids.values().map_err(failed)?[..count],
+            &self.values.values().map_err(failed)?[..count * dim],
+        ))
+    }
+
+    fn download(&mut self, first: usize, count: usize) -> cuda::Result<()> {
+        let (table, ids, values) = self.batch.parts(count);
+        table.list(first, ids)?;
+        table.gather(ids, values)?;
+        self.ids.download(table.stream(), 0, ids)?;
+        self.values.download(table.stream(), 0, values)
+    }
+}
+
+/// An error with the way out for a shard, where its own words give a worker's.
+pub(super) fn explain(error: &cuda::Error) -> String {
+    let text = error.to_string().replace("`--device", "`--shard-device");
+    text.replace("lower `--batch-size`", "use fewer `--shard-threads`")
+}

@@ -1,0 +1,64 @@
+//! The pulls that one worker has waiting on a table, served by one launch.
+
+use farpull_kernels::cuda::{self, Device, Pinned};
+use farpull_transport::Batch;
+
+use super::GpuTable;
+use crate::Error;
+use crate::wire::{PIECE_BYTES, PIECES_IN_FLIGHT};
+
+pub(super) struct Pulls {
+    ids: Pinned<u64>,
+    rows: Pinned<f32>,
+    count: usize,
+    sections: Vec<Section>,
+}
+
+/// Where some rows belong: in which of the held replies, and at which byte.
+struct Section {
+    reply: usize,
+    start: usize,
+    bytes: usize,
+}
+
+impl Pulls {
+    /// Has room for all that the replies in flight can hold: a slot and a row for each id.
+    pub(super) fn new(device: &Device, dim: usize) -> cuda::Result<Self> {
+        let ids_max = PIECES_IN_FLIGHT * PIECE_BYTES / ((1 + dim) * size_of::<f32>());
+        let (ids, rows) = (Pinned::new(device, ids_max)?, Pinned::new(device, ids_max * dim)?);
+        Ok(Self { ids, rows, count: 0, sections: Vec::new() })
+    }
+}
+
+impl GpuTable {
+    /// Notes that held reply number `reply` needs the rows of `ids` at byte `start`.
+    pub(in crate::shard) fn ask(&mut self, ids: &[u64], reply: usize, start: usize) -> Result<(), Error> {
+        let pulls = &mut self.pulls;
+        let copied = pulls.ids.values().map(|all| all[pulls.count..][..ids.len()].copy_from_slice(ids));
+        pulls.count += ids.len();
+        pulls.sections.push(Section { reply, start, bytes: ids.len() * self.batch.dim * size_of::<f32>() });
+        copied.map_err(|error| self.failed(&error))
+    }
+
+    /// Queues the gather of all that was asked for.
+    pub(in crate::shard) fn launch_pulls(&mut self) -> Result<(), Error> {
+        let (table, ids, rows) = self.batch.parts(self.pulls.count);
+        let queued = self.pulls.ids.upload(table.stream(), 0, ids).and_then(|()| table.gather(ids, rows));
+        let queued = queued.and_then(|()| self.pulls.rows.download(table.stream(), 0, rows));
+        queued.map_err(|error| self.failed(&error))
+    }
+
+    /// Waits for that gather, and puts its rows in the replies.
+    pub(in crate::shard) fn finish_pulls(&mut self, replies: &mut [Batch]) -> Result<(), Error> {
+        let mut rows: &[u8] = match self.pulls.rows.values() {
+            Ok(rows) => bytemuck::cast_slice(rows),
+            Err(error) => return Err(self.failed(&error)),
+        };
+        for Section { reply, start, bytes } in self.pulls.sections.drain(..) {
+            replies[reply].buffer_mut()[start..][..bytes].copy_from_slice(&rows[..bytes]);
+            rows = &rows[bytes..];
+        }
+        self.pulls.count = 0;
+        Ok(())
+    }
+}
