@@ -1,7 +1,7 @@
 """Round trips of 8 bytes against bare loops and UCX, on the same two cores; and the cost of being idle.
 
 Ours is a write with a notice, which the receiver waits for and reads. UCX's `tag_lat` does that work too.
-Its `ucp_put_lat` sends no notice: the receiver spins on the data, as the bare loop does.
+Its `ucp_put_lat` sends no notice: the receiver spins on the data, as the bare loop and our `put` do.
 """
 
 import os
@@ -59,13 +59,19 @@ def round_trips(transport: str, cpus: list[str]) -> list[Comparison]:
     for _ in range(ROUNDS):
         for side, nanoseconds in run_json([binary("round_trip"), transport, *cpus]).items():
             samples[side].append(nanoseconds)
+        put = f"bench latency --op put --size 8 --transport {transport} --cpus {','.join(cpus)} --json"
+        samples["put_ns"].append(2000 * run_json([binary("farpull"), *put.split()])["results"][0]["p50_us"])
         for test in UCX_TESTS:
             samples[test].append(ucx_round_trip_ns(transport, test, cpus))
-    peers = [("bare_ns", *BARE[transport]), *((test, f"ucx_perftest {test}", 1.0) for test in UCX_TESTS)]
-    work, ours = f"{transport} round trip, 8 bytes", median(samples["ours_ns"])
+    noticed, put = f"{transport} round trip, 8 bytes", "the same without a notice"
+    pairs = [
+        (noticed, "ours_ns", "bare_ns", *BARE[transport]),
+        (noticed, "ours_ns", "tag_lat", "ucx_perftest tag_lat", 1.0),
+        (put, "put_ns", "ucp_put_lat", "ucx_perftest ucp_put_lat", 1.0),
+    ]
     return [
-        Comparison(work, peer, "ns", ours, median(samples[side]), (2, 2), target, lower_is_better=True)
-        for side, peer, target in peers
+        Comparison(work, peer, "ns", median(samples[ours]), median(samples[theirs]), (2, 2), target, True)
+        for work, ours, theirs, peer, target in pairs
     ]
 
 

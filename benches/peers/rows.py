@@ -84,7 +84,9 @@ def torch_rate(rows: int, dim: int, batch: int) -> tuple[float, int]:
 
     def turn() -> float:
         drawn = torch.randint(rows, (BATCHES_PER_TURN, 1, batch))
-        gradients = [torch.sparse_coo_tensor(ids, values, (rows, dim), check_invariants=False) for ids in drawn]
+        gradients = [
+            torch.sparse_coo_tensor(ids, values, (rows, dim), check_invariants=False) for ids in drawn
+        ]
         began = time.perf_counter()
         for weights.grad in gradients:
             optimizer.step()
@@ -99,7 +101,8 @@ def torch_rate(rows: int, dim: int, batch: int) -> tuple[float, int]:
 
 def measure() -> list[Comparison]:
     ours, gathered, direct, tcp = (
-        run_json([binary("rows"), *arguments]) for arguments in ([], ["gathered"], ["direct"], ["auto", "tcp"])
+        run_json([binary("rows"), *arguments])
+        for arguments in ([], ["gathered"], ["direct"], ["auto", "tcp"])
     )
     shape = ours["rows"], ours["dim"], ours["batch"]
     mget, (adagrad, threads) = redis_rate(*shape), torch_rate(*shape)

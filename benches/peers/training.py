@@ -32,7 +32,13 @@ class DeepFm(nn.Module):
         self.numeric = nn.Parameter(torch.empty(COUNTS, DIM + 1).uniform_(-0.01, 0.01))
         first, second = HIDDEN
         inputs = FIELDS * DIM + COUNTS
-        layers = nn.Linear(inputs, first), nn.ReLU(), nn.Linear(first, second), nn.ReLU(), nn.Linear(second, 1)
+        layers = (
+            nn.Linear(inputs, first),
+            nn.ReLU(),
+            nn.Linear(first, second),
+            nn.ReLU(),
+            nn.Linear(second, 1),
+        )
         self.mlp = nn.Sequential(*layers)
 
     def forward(self, ids: Tensor, counts: Tensor) -> Tensor:

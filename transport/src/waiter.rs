@@ -11,7 +11,7 @@ use crate::{Connection, Endpoint, Error};
 /// Links have deadlines of their own, which they check only when they run.
 const SLEEP_MAX: Duration = Duration::from_millis(500);
 /// The kernel likes to put a woken peer on the waker's core, where it would wait for the spin to end.
-const YIELD_AFTER: Duration = Duration::from_micros(20);
+const YIELD_AFTER: Duration = Duration::from_micros(100);
 const POLLS_PER_CLOCK_READ: u32 = 16;
 
 /// Lets one thread wait for news on any of its connections.

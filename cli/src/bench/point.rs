@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 const BYTES_IN_FLIGHT_MAX: usize = 1 << 30;
 const PIECES_IN_FLIGHT_MAX: usize = 1 << 20;
+const PUT_BYTES_MAX: usize = 8;
 const DEPTH_MAX: usize = 4096;
 const ROW_BYTES_MAX: usize = 32 << 10;
 const TABLE_ROWS_MAX: usize = 1 << 26;
@@ -32,6 +33,8 @@ pub enum Test {
 #[serde(rename_all = "lowercase")]
 pub enum Operation {
     Write,
+    /// A write without a notice: the receiver spins on the data.
+    Put,
     Read,
     Gathered,
     Direct,
@@ -100,14 +103,19 @@ impl Point {
 
     /// Whether a sample is a round trip, of which half is reported.
     pub fn is_ping_pong(&self) -> bool {
-        (self.test, self.operation) == (Test::Latency, Operation::Write)
+        self.test == Test::Latency && self.operation != Operation::Read
     }
 
     /// Both ends call this before they allocate anything.
     pub fn check(&self) -> Result<(), String> {
         let Self { test, operation, bytes, gather, depth, rows, table_rows } = *self;
         let in_flight = bytes.saturating_mul(depth).saturating_mul(rows);
-        Err(if !test.operations().contains(&operation) {
+        let is_put = (test, operation) == (Test::Latency, Operation::Put);
+        Err(if is_put && bytes > PUT_BYTES_MAX {
+            format!(
+                "--op put takes up to {PUT_BYTES_MAX} bytes, since more may land in any order; give --size 8"
+            )
+        } else if !is_put && !test.operations().contains(&operation) {
             let names: Vec<_> = test.operations().iter().map(Operation::to_string).collect();
             format!("the {test} test has no --op {operation}; choose {}", names.join(" or "))
         } else if [bytes, gather, depth, rows, table_rows].contains(&0) {

@@ -1,8 +1,9 @@
 //! READ and WRITE, one at a time or from a full queue.
 
-use std::time::Duration;
+use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
 
-use farpull_transport::{Batch, Connection, Error, Inbox, RemoteKey};
+use farpull_transport::{Batch, Connection, Error, Inbox, RemoteKey, Transport};
 
 use super::payload::{self, Message};
 use super::point::{Operation, Point};
@@ -10,9 +11,8 @@ use super::session::{PEER_PATIENCE, SET_UP_PATIENCE, Session};
 use super::timing::Recorder;
 use crate::failure::Failure;
 
-/// The notices of a ping-pong.
-const MORE: u16 = 0;
-const LAST: u16 = 1;
+/// How often a receiver that spins on the data also looks at its connection and the clock.
+const SPINS_PER_POLL: u32 = 4096;
 
 pub fn drive(session: &mut Session, point: &Point, duration: Duration) -> Result<Recorder, Failure> {
     if point.is_ping_pong() {
@@ -99,6 +99,9 @@ struct Paddle<'a> {
     /// Two take turns, so that sending need not wait for the last message's acknowledgement.
     unused: Vec<Batch>,
     patience: Duration,
+    /// The last stamp seen, if there are no notices.
+    watched: Option<u8>,
+    spins: u32,
 }
 
 impl<'a> Paddle<'a> {
@@ -108,31 +111,64 @@ impl<'a> Paddle<'a> {
         let key = session.hear(SET_UP_PATIENCE)?;
         let mut unused = prepare(session, point, &key)?;
         unused.append(&mut prepare(session, point, &key)?);
-        Ok(Self { patience: session.patience(), connection: &mut session.connection, inbox, unused })
+        let watched = (point.operation == Operation::Put).then_some(0);
+        // Over TCP it is polling that makes a write land.
+        let spins = if session.connection.transport() == Transport::Tcp { 1 } else { SPINS_PER_POLL };
+        Ok(Self {
+            patience: session.patience(),
+            connection: &mut session.connection,
+            inbox,
+            unused,
+            watched,
+            spins,
+        })
     }
 
     #[inline]
-    fn send(&mut self, stamp: u8, notice: u16) -> Result<(), Error> {
+    fn send(&mut self, stamp: u8) -> Result<(), Error> {
         let mut batch =
             self.unused.pop().map_or_else(|| self.connection.wait_completed(self.patience), Ok)?;
         batch.buffer_mut()[0] = stamp;
-        batch.notify(notice);
+        if self.watched.is_none() {
+            batch.notify(0);
+        }
         self.connection.post(batch)
     }
 
     #[inline]
-    fn receive(&mut self) -> Result<(u8, u16), Error> {
-        let (notice, mut stamp) = (self.connection.wait_notice(self.patience)?, [0]);
-        self.inbox.read_at(0, &mut stamp)?;
-        Ok((stamp[0], notice))
+    fn receive(&mut self) -> Result<u8, Error> {
+        let Some(previous) = self.watched else {
+            return self.connection.wait_notice(self.patience).and_then(|_| self.stamp());
+        };
+        let mut began = None;
+        loop {
+            self.connection.poll()?;
+            for _ in 0..self.spins {
+                let stamp = self.stamp()?;
+                if stamp != previous {
+                    return Ok(*self.watched.insert(stamp));
+                }
+            }
+            if began.get_or_insert_with(Instant::now).elapsed() > self.patience {
+                let what = format!("a write from {}", self.connection.peer());
+                return Err(Error::Timeout { what, waited: self.patience });
+            }
+        }
     }
 
     #[inline]
-    fn round_trip(&mut self, stamp: u8, notice: u16) -> Result<(), Failure> {
-        self.send(stamp, notice)?;
+    fn stamp(&self) -> Result<u8, Error> {
+        let mut stamp = [0];
+        fence(Ordering::Acquire);
+        self.inbox.read_at(0, &mut stamp).map(|()| stamp[0])
+    }
+
+    #[inline]
+    fn round_trip(&mut self, stamp: u8) -> Result<(), Failure> {
+        self.send(stamp)?;
         match self.receive()? {
-            (echo, _) if echo == stamp => Ok(()),
-            (echo, _) => Err(payload::damaged(format!("stamp {stamp} came back as {echo}"))),
+            echo if echo == stamp => Ok(()),
+            echo => Err(payload::damaged(format!("stamp {stamp} came back as {echo}"))),
         }
     }
 
@@ -144,22 +180,25 @@ impl<'a> Paddle<'a> {
     }
 }
 
+/// The stamp that ends a ping-pong is the payload's own first byte, so that the last message is whole.
+fn last_stamp() -> u8 {
+    payload::byte_at(0)
+}
+
 fn ping(session: &mut Session, point: &Point, duration: Duration) -> Result<Recorder, Failure> {
-    let (mut paddle, mut stamp) = (Paddle::new(session, point)?, 0u8);
-    let recorder = Recorder::repeat(duration, || {
-        stamp = stamp.wrapping_add(1);
-        paddle.round_trip(stamp, MORE)
-    })?;
-    paddle.round_trip(payload::byte_at(0), LAST)?;
+    let mut paddle = Paddle::new(session, point)?;
+    let mut stamps = (1..=u8::MAX).filter(|&stamp| stamp != last_stamp()).cycle();
+    let recorder = Recorder::repeat(duration, || paddle.round_trip(stamps.next().unwrap_or_default()))?;
+    paddle.round_trip(last_stamp())?;
     paddle.finish(point).map(|()| recorder)
 }
 
 fn pong(session: &mut Session, point: &Point) -> Result<(), Failure> {
     let mut paddle = Paddle::new(session, point)?;
     loop {
-        let (stamp, notice) = paddle.receive()?;
-        paddle.send(stamp, notice)?;
-        if notice == LAST {
+        let stamp = paddle.receive()?;
+        paddle.send(stamp)?;
+        if stamp == last_stamp() {
             return paddle.finish(point);
         }
     }

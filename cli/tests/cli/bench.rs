@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use crate::support::Site;
 
-const SWEEPS: [(&str, usize); 5] = [
+const SWEEPS: [(&str, usize); 6] = [
+    ("latency --op put --size 1,8", 2),
     ("latency --size 7,70000 --gather 1,7", 8),
     ("bandwidth --size 1001 --gather 1,40 --depth 1,5", 8),
     ("pull --size 4,1028 --rows 300 --table-rows 1000", 4),
@@ -26,7 +27,7 @@ fn assert_sound(report: &Value, transport: &str, points: usize) {
         let bytes = figure("bytes") * result["rows"].as_f64().unwrap_or(1.0);
         let mebibytes = figure("operations_per_s") * bytes / 1048576.0;
         assert!((figure("mib_per_s") / mebibytes - 1.0).abs() < 1e-9, "{result}");
-        assert_eq!(result["half_round_trip"], report["test"] == "latency" && result["op"] == "write");
+        assert_eq!(result["half_round_trip"], report["test"] == "latency" && result["op"] != "read");
     }
 }
 
