@@ -123,7 +123,7 @@ fn directory() -> PathBuf {
     std::fs::create_dir_all(&directory).expect("a folder beside the test's program");
     let library = Path::new("../libfarpull_cuda_double.so");
     assert!(directory.join(library).exists(), "the double is not beside {}", directory.display());
-    for name in ["libcuda.so", "libcuda.so.1"] {
+    for name in ["libcuda.so", "libcuda.so.1", "libcublas.so.13"] {
         let linked = std::os::unix::fs::symlink(library, directory.join(name));
         assert!(
             linked.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::AlreadyExists),

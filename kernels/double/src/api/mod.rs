@@ -3,6 +3,7 @@
 //! Each call trusts its caller's pointers, as the driver does.
 #![allow(non_snake_case)]
 
+mod cublas;
 mod device;
 mod memory;
 mod work;
