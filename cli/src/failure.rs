@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use farpull_kernels::cuda::Error as GpuError;
 use farpull_ps::{Error as PsError, saved};
 use farpull_transport::Error as TransportError;
 use farpull_worker::data::DataError;
@@ -108,6 +109,7 @@ impl From<TrainError> for Failure {
     fn from(error: TrainError) -> Self {
         match error {
             TrainError::Settings(_) | TrainError::Model(_) => Self::input(error),
+            TrainError::Gpu(GpuError::MemoryLimit { .. }) => Self::input(error),
             TrainError::Data(error) => error.into(),
             TrainError::Parameters(error) => error.into(),
             TrainError::Saved(error) => error.into(),

@@ -10,6 +10,7 @@ use farpull_worker::models::ModelKind;
 use farpull_worker::train::Settings;
 use serde::{Deserialize, Serialize};
 
+use super::devices::DeviceArgs;
 use crate::network::NetworkArgs;
 use crate::secret::SecretArgs;
 use crate::shard::{ShardArgs, count};
@@ -34,6 +35,8 @@ pub struct Args {
 
     #[command(flatten)]
     pub job: JobArgs,
+    #[command(flatten)]
+    pub devices: DeviceArgs,
     #[command(flatten)]
     pub network: NetworkArgs,
     #[command(flatten)]
@@ -125,9 +128,6 @@ pub struct JobArgs {
     /// Every step waits for every worker
     #[arg(long, default_value = "sync", value_name = "MODE", value_parser = ["sync"])]
     consistency: String,
-    /// Where workers compute
-    #[arg(long, default_value = "auto", value_parser = ["auto", "cpu"])]
-    device: String,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! `farpull train`: checks the data, starts shards and workers, and reports what they did.
 
 mod args;
+mod devices;
 mod meter;
 mod roles;
 mod summary;
@@ -31,6 +32,7 @@ pub fn run(args: &Args) -> Result<(), Failure> {
     let settings = args.training.settings();
     settings.validate()?;
     check_shards(args)?;
+    let places = args.devices.choose(args.job.workers)?;
     let wiring = wiring(args)?;
     let mut launcher = Launcher::new()?;
     let destination = args.out.as_deref().map(Destination::claim).transpose()?;
@@ -44,7 +46,8 @@ pub fn run(args: &Args) -> Result<(), Failure> {
     };
     let draft = destination.as_ref().map(|destination| destination.draft().into());
     let (workers, pull, dense) = (args.job.workers, args.job.pull, args.job.dense);
-    let orders = WorkerOrders { wiring, shards, workers, pull, dense, settings, train, test, draft };
+    let log_placement = args.devices.log_placement;
+    let orders = WorkerOrders { wiring, shards, workers, pull, dense, places, log_placement, settings, train, test, draft };
     let outcomes = run_workers(&mut launcher, &orders)?;
     launcher.finish()?;
     destination.map(Destination::publish).transpose()?;

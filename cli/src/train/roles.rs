@@ -9,10 +9,11 @@ use farpull_transport::{Endpoint, Group, Secret, Transport};
 use farpull_worker::data::Dataset;
 use farpull_worker::metrics::Metrics;
 use farpull_worker::models::Model;
-use farpull_worker::train::{Error, Progress, Settings, Trainer};
+use farpull_worker::train::{Error, Place, Progress, Settings, Trainer};
 use serde::{Deserialize, Serialize};
 
 use super::args::DensePath;
+use super::devices;
 use crate::failure::{Failure, Kind};
 use crate::launch;
 use crate::network::{NetworkArgs, Peers};
@@ -43,6 +44,9 @@ pub struct WorkerOrders {
     pub workers: usize,
     pub pull: PullPath,
     pub dense: DensePath,
+    /// One for each worker.
+    pub places: Vec<Place>,
+    pub log_placement: bool,
     pub settings: Settings,
     pub train: Dataset,
     pub test: Option<Dataset>,
@@ -131,7 +135,10 @@ fn join_group(endpoint: &Endpoint, rank: usize, timeout: Duration) -> Result<Gro
 
 fn train(client: &mut Client, group: Option<Group>, orders: &WorkerOrders) -> Result<Outcome, Error> {
     let (rank, all_reduce) = (client.config().rank, group.is_some());
-    let mut trainer = Trainer::new(client, group, &orders.settings, &orders.train)?;
+    let mut trainer = Trainer::new(client, group, &orders.settings, &orders.train, &orders.places[rank])?;
+    if orders.log_placement {
+        devices::log_parameters(rank, trainer.engine(), orders, all_reduce);
+    }
     let mut next_report = Instant::now();
     let progress = trainer.train(|progress| {
         if rank == 0 && Instant::now() >= next_report {

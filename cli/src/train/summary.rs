@@ -8,6 +8,7 @@ use farpull_worker::train::Settings;
 use indicatif::HumanCount;
 use serde::Serialize;
 
+use super::devices;
 use super::roles::{Outcome, WorkerOrders};
 use crate::console;
 use crate::failure::Failure;
@@ -32,6 +33,7 @@ pub struct Summary<'a> {
     workers: usize,
     shards: usize,
     dense: &'static str,
+    devices: Vec<String>,
     settings: &'a Settings,
 }
 
@@ -62,6 +64,7 @@ impl<'a> Summary<'a> {
             workers: orders.workers,
             shards: orders.shards.len(),
             dense: if outcomes[0].all_reduce { "allreduce" } else { "ps" },
+            devices: orders.places.iter().map(devices::name).collect(),
             settings: &orders.settings,
         }
     }

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bench;
+mod devices;
 mod doctor;
 mod gpu_shards;
 mod processes;

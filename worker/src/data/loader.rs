@@ -15,6 +15,8 @@ pub struct Plan {
     pub rank: usize,
     /// Workers that share each global batch.
     pub workers: usize,
+    /// How many ranks' shares this worker takes, from its own on. A fast worker stands in for several.
+    pub ranks: usize,
     /// Rows in a global batch. The last one of an epoch may have fewer.
     pub global_batch: usize,
     /// Decides the order, together with the epoch.
@@ -28,7 +30,7 @@ pub struct Plan {
 /// Yields one worker's share of every global batch: `ceil(rows / global_batch)` an epoch.
 ///
 /// Of a global batch of `n` rows, the share is rows `n * rank / workers` up to
-/// `n * (rank + 1) / workers`. The global batches do not depend on the number of workers.
+/// `n * (rank + ranks) / workers`. The global batches do not depend on the number of workers.
 #[derive(Debug)]
 pub struct Loader {
     /// Dropped to stop the thread.
@@ -43,10 +45,11 @@ impl Loader {
         if plan.global_batch == 0 {
             return Err(DataError::input("the batch size is 0; give at least 1"));
         }
-        if plan.rank >= plan.workers {
+        let last_rank = plan.rank.saturating_add(plan.ranks.saturating_sub(1));
+        if last_rank >= plan.workers {
             return Err(DataError::input(format!(
-                "there is no rank {} among {} workers",
-                plan.rank, plan.workers
+                "there is no rank {last_rank} among {} workers",
+                plan.workers
             )));
         }
         // A quarter of a window keeps the worker busy while the next window is read.
@@ -112,7 +115,7 @@ fn load(
         for first in (0..epoch_rows).step_by(plan.global_batch) {
             let Ok(mut batch) = empty.recv() else { return Ok(()) };
             let global = plan.global_batch.min(epoch_rows - first);
-            let [start, end] = [plan.rank, plan.rank + 1].map(|rank| global * rank / plan.workers);
+            let [start, end] = [plan.rank, plan.rank + plan.ranks].map(|rank| global * rank / plan.workers);
             rows.skip(start)?;
             encoder.begin(&mut batch);
             for _ in start..end {

@@ -4,6 +4,9 @@
 //! parameters. [`Embeddings`] has the formulas.
 
 mod config;
+mod engine;
+#[cfg(test)]
+mod gpu_tests;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +16,7 @@ use farpull_kernels::cpu::{self, Embeddings, Examples, Mlp, Parameters};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use self::config::{DenseTensor, InvalidModel, ModelConfig, ModelKind};
+pub use self::engine::{Engine, Gpu};
 use crate::{Batch, Shape};
 
 /// Rows that go forward and backward together, few enough for their activations to stay in the L2 cache.

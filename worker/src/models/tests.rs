@@ -1,9 +1,9 @@
 use super::*;
 
-const KINDS: [ModelKind; 3] = [ModelKind::Lr, ModelKind::Fm, ModelKind::DeepFm];
+pub(super) const KINDS: [ModelKind; 3] = [ModelKind::Lr, ModelKind::Fm, ModelKind::DeepFm];
 const IDS: usize = 7;
 
-fn random(seed: u64, len: usize) -> Vec<f32> {
+pub(super) fn random(seed: u64, len: usize) -> Vec<f32> {
     (0..len).map(|index| 0.5 * uniform(seed, index)).collect()
 }
 

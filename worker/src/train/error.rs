@@ -18,5 +18,7 @@ pub enum Error {
     #[error(transparent)]
     Parameters(#[from] farpull_ps::Error),
     #[error(transparent)]
+    Gpu(#[from] farpull_kernels::cuda::Error),
+    #[error(transparent)]
     Saved(#[from] farpull_ps::saved::Error),
 }

@@ -1,24 +1,27 @@
 //! One worker's part in training a built-in model, and prediction from the saved result.
 
 mod error;
+mod place;
 mod replica;
 mod saved;
 mod settings;
 
 use std::time::{Duration, Instant};
 
+use farpull_kernels::cuda::Exchange;
 use farpull_ps::{Client, Init, Published, Pull, Push, Share, Table, TableSpec};
 use farpull_transport::Group;
 use serde::{Deserialize, Serialize};
 
 pub use self::error::Error;
+pub use self::place::Place;
 use self::replica::Replica;
 pub use self::saved::Predictor;
 pub use self::settings::Settings;
 use crate::Batch;
 use crate::data::{Dataset, Loader, Plan};
 use crate::metrics::Metrics;
-use crate::models::Model;
+use crate::models::{Engine, Model};
 
 /// The name of the one sparse table. First values depend on it, so it can never change.
 /// The name of a model's table on the shards.
@@ -55,7 +58,8 @@ pub struct Trainer<'a> {
     client: &'a mut Client,
     settings: &'a Settings,
     data: &'a Dataset,
-    model: Model,
+    place: &'a Place,
+    engine: Engine,
     spec: TableSpec,
     table: Table,
     tensor: Table,
@@ -74,8 +78,10 @@ impl<'a> Trainer<'a> {
         group: Option<Group>,
         settings: &'a Settings,
         data: &'a Dataset,
+        place: &'a Place,
     ) -> Result<Self, Error> {
         settings.validate()?;
+        place.validate(client.config().workers)?;
         let model = Model::new(settings.model.clone(), data.schema().shape())?;
         let spec = TableSpec::new(TABLE_NAME, model.row_width(), settings.optimizer)
             .with_init(Init::Uniform { scale: model.row_init_scale(), seed: settings.seed });
@@ -85,13 +91,15 @@ impl<'a> Trainer<'a> {
         if client.config().rank == 0 {
             client.assign(Push::dense(tensor, &dense))?;
         }
+        let engine = Engine::new(model, place.gpu)?;
         client.barrier()?;
         let replica = group.map(|group| Replica::new(group, settings.dense_optimizer, dense.len()));
         Ok(Self {
             client,
             settings,
             data,
-            model,
+            place,
+            engine,
             spec,
             table,
             tensor,
@@ -99,6 +107,11 @@ impl<'a> Trainer<'a> {
             replica,
             progress: Progress::default(),
         })
+    }
+
+    /// What runs the model.
+    pub fn engine(&self) -> &Engine {
+        &self.engine
     }
 
     /// Takes every step of the job, and calls `after_step` after each.
@@ -109,24 +122,25 @@ impl<'a> Trainer<'a> {
         let mut loader = Loader::start(self.data.clone(), plan)?;
         let (rows_an_epoch, steps) = (self.data.rows(), self.settings.steps(self.data.rows()));
         let full_batch = rows_an_epoch.min(batch_size as u64);
-        let mut work = Work { dense_gradients: vec![0.0; self.dense.len()], ..Work::default() };
+        let (mut batch, mut next) = (Batch::default(), Batch::default());
         let (mut epoch_samples, mut epoch_loss) = (0, 0.0);
 
-        loader.next_into(&mut work.batch)?;
-        self.pull(&work.batch, &mut work.rows)?;
+        loader.next_into(&mut batch)?;
+        self.pull(&batch)?;
         for step in 1..=steps {
             if epoch_samples == rows_an_epoch {
                 (epoch_samples, epoch_loss) = (0, 0.0);
             }
             // Worker 0 pads the divisor of a short last batch, so that its rows weigh no more than others.
             let padding = full_batch.saturating_sub(rows_an_epoch - epoch_samples);
-            let mut share = self.compute(&mut work);
-            share.samples += if plan.rank == 0 { padding } else { 0 };
-            if step == steps || !loader.next_into(&mut work.next)? {
-                work.next.ids.clear();
+            let samples = batch.rows as u64 + if plan.rank == 0 { padding } else { 0 };
+            self.engine.start(&batch, &self.dense)?;
+            if step == steps || !loader.next_into(&mut next)? {
+                next = Batch::default();
             }
-            let total = self.exchange(share, &mut work)?;
-            std::mem::swap(&mut work.batch, &mut work.next);
+            self.engine.stage(&next)?;
+            let total = self.exchange(samples, &batch.ids, &next.ids)?;
+            std::mem::swap(&mut batch, &mut next);
 
             let samples = total.samples - padding;
             (epoch_samples, epoch_loss) = (epoch_samples + samples, epoch_loss + total.loss);
@@ -145,10 +159,10 @@ impl<'a> Trainer<'a> {
     pub fn evaluate(&mut self, data: &Dataset) -> Result<Metrics, Error> {
         let mut loader = Loader::start(data.clone(), self.one_pass())?;
         let (mut metrics, mut batch) = (Metrics::default(), Batch::default());
-        let (mut rows, mut probabilities) = (Vec::new(), Vec::new());
+        let mut probabilities = Vec::new();
         while loader.next_into(&mut batch)? {
-            self.pull(&batch, &mut rows)?;
-            self.model.predict(&batch, &rows, &self.dense, &mut probabilities);
+            self.pull(&batch)?;
+            self.engine.predict(&batch, &self.dense, &mut probabilities)?;
             metrics.add(&probabilities, &batch.labels);
         }
         Ok(metrics)
@@ -156,47 +170,34 @@ impl<'a> Trainer<'a> {
 
     fn one_pass(&self) -> Plan {
         let (rank, workers) = (self.client.config().rank, self.client.config().workers);
-        Plan { rank, workers, global_batch: EVALUATION_ROWS * workers, seed: 0, epochs: 1, shuffle: false }
+        let global_batch = EVALUATION_ROWS * workers;
+        let (rank, ranks, workers) = self.place.parts(rank, workers);
+        Plan { rank, workers, ranks, global_batch, seed: 0, epochs: 1, shuffle: false }
     }
 
-    fn pull(&mut self, batch: &Batch, rows: &mut Vec<f32>) -> Result<(), Error> {
-        rows.resize(batch.ids.len() * self.spec.dim, 0.0);
+    fn pull(&mut self, batch: &Batch) -> Result<(), Error> {
+        self.engine.stage(batch)?;
+        let rows = self.engine.exchange()?.rows;
         Ok(self.client.pull(&mut [Pull::rows(self.table, &batch.ids, rows).distinct()])?)
     }
 
-    fn compute(&mut self, work: &mut Work) -> Share {
-        let Work { batch, rows, row_gradients, dense_gradients, .. } = work;
-        row_gradients.resize(rows.len(), 0.0);
-        let loss = self.model.gradients(batch, rows, &self.dense, row_gradients, dense_gradients);
-        Share { samples: batch.rows as u64, loss }
-    }
-
     /// Pushes the batch's gradients, and gets the next one's parameters in the same round trip.
-    fn exchange(&mut self, share: Share, work: &mut Work) -> Result<Published, Error> {
-        work.rows.resize(work.next.ids.len() * self.spec.dim, 0.0);
-        let push = Push::rows(self.table, &work.batch.ids, &work.row_gradients).distinct();
-        let pull = Pull::rows(self.table, &work.next.ids, &mut work.rows).distinct();
+    fn exchange(&mut self, samples: u64, ids: &[u64], next_ids: &[u64]) -> Result<Published, Error> {
+        let Exchange { loss, row_gradients, dense_gradients, rows } = self.engine.exchange()?;
+        let share = Share { samples, loss };
+        let push = Push::rows(self.table, ids, row_gradients).distinct();
+        let pull = Pull::rows(self.table, next_ids, rows).distinct();
         let Some(replica) = &mut self.replica else {
-            let pushes = [push, Push::dense(self.tensor, &work.dense_gradients)];
+            let pushes = [push, Push::dense(self.tensor, dense_gradients)];
             return Ok(self.client.step(
                 share,
                 &pushes,
                 &mut [pull, Pull::dense(self.tensor, &mut self.dense)],
             )?);
         };
-        replica.sum(&mut work.dense_gradients)?;
+        replica.sum(dense_gradients)?;
         let published = self.client.step(share, &[push], &mut [pull])?;
-        replica.update(published, &work.dense_gradients, &mut self.dense);
+        replica.update(published, dense_gradients, &mut self.dense);
         Ok(published)
     }
-}
-
-/// The buffers of a step, reused by the next.
-#[derive(Default)]
-struct Work {
-    batch: Batch,
-    next: Batch,
-    rows: Vec<f32>,
-    row_gradients: Vec<f32>,
-    dense_gradients: Vec<f32>,
 }

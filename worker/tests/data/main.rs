@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 const IN_ORDER: Plan =
-    Plan { rank: 0, workers: 1, global_batch: 1 << 20, seed: 0, epochs: 1, shuffle: false };
+    Plan { rank: 0, workers: 1, ranks: 1, global_batch: 1 << 20, seed: 0, epochs: 1, shuffle: false };
 
 struct Folder(TempDir);
 

@@ -1,0 +1,186 @@
+//! Which processor each worker gets, and why.
+
+use std::fmt;
+use std::str::FromStr;
+
+use farpull_kernels::cuda::{self, DeviceInfo};
+use farpull_worker::models::{Engine, Gpu};
+use farpull_worker::train::Place;
+
+use super::roles::WorkerOrders;
+use crate::failure::Failure;
+use crate::{console, launch};
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Devices")]
+pub struct DeviceArgs {
+    /// Where workers compute: one value for all, or one for each
+    #[arg(long, default_value = "auto", value_name = "auto|cpu|cuda[:N],...", value_delimiter = ',')]
+    device: Vec<Wanted>,
+    /// The most of a GPU's memory that one process may take
+    #[arg(long, default_value = "1", value_name = "X", value_parser = fraction, allow_negative_numbers = true)]
+    pub gpu_memory_fraction: f64,
+    /// Multiply matrices on GPUs with the built-in kernel
+    #[arg(long)]
+    no_cublas: bool,
+    /// Each worker's part of a batch, such as 3,1 [default: equal]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    shares: Vec<usize>,
+    /// Say where each worker, table and tensor is, and why
+    #[arg(long)]
+    pub log_placement: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Wanted {
+    Auto,
+    Cpu,
+    AnyGpu,
+    Gpu(usize),
+}
+
+impl FromStr for Wanted {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::AnyGpu),
+            _ => match text.strip_prefix("cuda:").map(str::parse) {
+                Some(Ok(index)) => Ok(Self::Gpu(index)),
+                _ => Err("give auto, cpu, cuda, or cuda:N with N from 0"),
+            },
+        }
+    }
+}
+
+impl fmt::Display for Wanted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::AnyGpu => f.write_str("cuda"),
+            Self::Gpu(index) => write!(f, "cuda:{index}"),
+        }
+    }
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&value| value > 0.0 && value <= 1.0).ok_or("give a number above 0 and at most 1")
+}
+
+/// One worker's processor.
+struct Choice {
+    place: Place,
+    gpu_name: Option<String>,
+    reason: String,
+}
+
+/// The name of a worker's processor, as `--device` spells it.
+pub fn name(place: &Place) -> String {
+    place.gpu.map_or(Wanted::Cpu, |gpu| Wanted::Gpu(gpu.index)).to_string()
+}
+
+impl DeviceArgs {
+    /// Chooses for each worker, and says what `auto` chose. This takes no GPU memory.
+    pub fn choose(&self, workers: usize) -> Result<Vec<Place>, Failure> {
+        let mut place = Place::default();
+        place.shares.clone_from(&self.shares);
+        place.validate(workers)?;
+        let wanted = match self.device[..] {
+            [all] => vec![all; workers],
+            _ if self.device.len() == workers => self.device.clone(),
+            _ => {
+                let count = self.device.len();
+                return Err(Failure::input(format!(
+                    "--device lists {count} devices for {workers} workers; give one, or one for each worker"
+                )));
+            }
+        };
+        let (mut taken, mut choices) = (Vec::new(), Vec::new());
+        taken.extend(wanted.iter().filter_map(|&wanted| if let Wanted::Gpu(index) = wanted { Some(index) } else { None }));
+        for &wanted in &wanted {
+            let (info, reason) = choose_one(wanted, &mut taken)?;
+            place.gpu = info.as_ref().map(|info| self.gpu(info.index));
+            choices.push(Choice { place: place.clone(), gpu_name: info.map(|info| info.name), reason });
+        }
+        if let Some(first) = wanted.iter().position(|&wanted| wanted == Wanted::Auto) {
+            console::note(&announcement(&choices, &choices[first]));
+        }
+        if self.log_placement {
+            log_workers(&choices);
+        }
+        Ok(choices.into_iter().map(|choice| choice.place).collect())
+    }
+
+    fn gpu(&self, index: usize) -> Gpu {
+        let mut gpu = Gpu::new(index);
+        (gpu.memory_fraction, gpu.cublas) = (self.gpu_memory_fraction, !self.no_cublas);
+        gpu
+    }
+}
+
+/// `taken` has the GPU of every worker that has one.
+fn choose_one(wanted: Wanted, taken: &mut Vec<usize>) -> Result<(Option<DeviceInfo>, String), Failure> {
+    let refuse = |error| Failure::input(format!("--device {wanted}: {error}"));
+    match wanted {
+        Wanted::Cpu => Ok((None, "--device asks for it".into())),
+        Wanted::Gpu(index) => Ok((Some(DeviceInfo::of(index).map_err(refuse)?), "--device asks for it".into())),
+        Wanted::Auto | Wanted::AnyGpu => match least_taken(taken) {
+            Ok(info) => {
+                let shared = taken.contains(&info.index);
+                taken.push(info.index);
+                let reason = if shared { "there are fewer GPUs than workers" } else { "it is the first free GPU" };
+                Ok((Some(info), reason.into()))
+            }
+            Err(error) if wanted == Wanted::AnyGpu => Err(refuse(error)),
+            Err(cuda::Error::NoDriver) => Ok((None, "this host has no NVIDIA driver".into())),
+            Err(cuda::Error::NoSuchDevice { .. }) => Ok((None, "no GPU is visible".into())),
+            Err(error) => Ok((None, error.to_string())),
+        },
+    }
+}
+
+/// The usable GPU with the fewest workers, or what is wrong with the first.
+fn least_taken(taken: &[usize]) -> cuda::Result<DeviceInfo> {
+    let usable = (0..DeviceInfo::count()?).filter_map(|index| DeviceInfo::of(index).ok());
+    let least = usable.min_by_key(|info| taken.iter().filter(|&&index| index == info.index).count());
+    least.map_or_else(|| DeviceInfo::of(0), Ok)
+}
+
+fn announcement(choices: &[Choice], auto: &Choice) -> String {
+    let names: Vec<String> = choices.iter().map(|choice| name(&choice.place)).collect();
+    match &auto.gpu_name {
+        Some(gpu) => format!("--device auto chose {} ({gpu})", names.join(",")),
+        None => format!("--device auto chose cpu, because {}", auto.reason),
+    }
+}
+
+fn log_workers(choices: &[Choice]) {
+    for (rank, Choice { place, gpu_name, reason }) in choices.iter().enumerate() {
+        let (_, share, parts) = place.parts(rank, choices.len());
+        let (device, product) = (name(place), gpu_name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default());
+        console::note(&format!(
+            "placement: worker {rank} is on {device}{product}, because {reason}; it takes {share}/{parts} of each batch"
+        ));
+    }
+}
+
+/// A worker's part of `--log-placement`. Worker 0 speaks for the parameters.
+pub fn log_parameters(rank: usize, engine: &Engine, orders: &WorkerOrders, all_reduce: bool) {
+    let log = |line: String| launch::report_log(&format!("placement: {line}"));
+    if let Some(multiplier) = engine.multiplier() {
+        log(format!("worker {rank} multiplies matrices with {multiplier}"));
+    }
+    if rank > 0 {
+        return;
+    }
+    let (shards, width) = (format!("the shards at {}", orders.shards.join(",")), engine.model().row_width());
+    log(format!("table embeddings (width {width}) is on {shards}, because each id's hash picks one"));
+    let (home, path) = if all_reduce { ("every worker", "by all-reduce") } else { (&*shards, "through them") };
+    for tensor in engine.model().dense_layout() {
+        let (name, shape) = (&tensor.name, &tensor.shape);
+        log(format!("tensor {name} {shape:?} is on {home}, because dense gradients go {path} (--dense)"));
+    }
+}

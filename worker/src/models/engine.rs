@@ -1,0 +1,124 @@
+//! A model on the processor that runs it, with the buffers that it trades with the shards.
+
+use farpull_kernels::cuda::{self, Architecture, Device, Exchange, Multiplier};
+use serde::{Deserialize, Serialize};
+
+use super::{Model, ModelKind};
+use crate::Batch;
+
+/// Which GPU a worker uses, and how.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Gpu {
+    /// Its place among the GPUs that `CUDA_VISIBLE_DEVICES` leaves.
+    pub index: usize,
+    /// The most of its memory that the worker's buffers may grow to.
+    pub memory_fraction: f64,
+    /// Whether cuBLAS may multiply matrices.
+    pub cublas: bool,
+}
+
+impl Gpu {
+    /// That GPU, with all of its memory and with cuBLAS.
+    pub fn new(index: usize) -> Self {
+        Self { index, memory_fraction: 1.0, cublas: true }
+    }
+}
+
+/// Runs a model. For each batch: [`Self::stage`], fill the rows of [`Self::exchange`], then [`Self::start`] or
+/// [`Self::predict`]. A GPU works in the background until the next exchange, so stage the next batch first.
+#[derive(Debug)]
+pub struct Engine {
+    model: Model,
+    processor: Processor,
+}
+
+#[derive(Debug)]
+enum Processor {
+    Cpu { loss: f64, rows: Vec<f32>, row_gradients: Vec<f32>, dense_gradients: Vec<f32> },
+    Gpu(Box<cuda::Model>),
+}
+
+impl Engine {
+    /// Runs `model` on `gpu`, or without one on the CPU.
+    pub fn new(model: Model, gpu: Option<Gpu>) -> cuda::Result<Self> {
+        let processor = match gpu {
+            None => {
+                let dense_gradients = vec![0.0; model.dense_len()];
+                Processor::Cpu { loss: 0.0, rows: Vec::new(), row_gradients: Vec::new(), dense_gradients }
+            }
+            Some(gpu) => {
+                let device = Device::open(gpu.index, gpu.memory_fraction)?;
+                let multiplier = if gpu.cublas { Multiplier::Auto } else { Multiplier::Builtin };
+                Processor::Gpu(Box::new(cuda::Model::new(&device, architecture(&model), multiplier)?))
+            }
+        };
+        Ok(Self { model, processor })
+    }
+
+    /// The model that it runs.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// What multiplies the perceptron's matrices on a GPU, and why.
+    pub fn multiplier(&self) -> Option<String> {
+        match &self.processor {
+            Processor::Cpu { .. } => None,
+            Processor::Gpu(gpu) => gpu.multiplier(),
+        }
+    }
+
+    /// Gets ready for `batch`.
+    pub fn stage(&mut self, batch: &Batch) -> cuda::Result<()> {
+        match &mut self.processor {
+            Processor::Cpu { rows, .. } => rows.resize(batch.ids.len() * self.model.row_width(), 0.0),
+            Processor::Gpu(gpu) => {
+                gpu.stage(&self.model.examples(batch, &(0..batch.rows)), batch.rows, batch.ids.len(), &batch.labels)?
+            }
+        }
+        Ok(())
+    }
+
+    /// The results of the last step, and the place for the staged batch's rows.
+    pub fn exchange(&mut self) -> cuda::Result<Exchange<'_>> {
+        match &mut self.processor {
+            Processor::Cpu { loss, rows, row_gradients, dense_gradients } => {
+                Ok(Exchange { loss: *loss, row_gradients, dense_gradients, rows })
+            }
+            Processor::Gpu(gpu) => gpu.exchange(),
+        }
+    }
+
+    /// Starts on what [`Model::gradients`] computes. `batch` is the staged one.
+    pub fn start(&mut self, batch: &Batch, dense: &[f32]) -> cuda::Result<()> {
+        match &mut self.processor {
+            Processor::Cpu { loss, rows, row_gradients, dense_gradients } => {
+                row_gradients.resize(rows.len(), 0.0);
+                *loss = self.model.gradients(batch, rows, dense, row_gradients, dense_gradients);
+            }
+            Processor::Gpu(gpu) => gpu.start(dense)?,
+        }
+        Ok(())
+    }
+
+    /// Like [`Model::predict`]. `batch` is the staged one.
+    pub fn predict(&mut self, batch: &Batch, dense: &[f32], probabilities: &mut Vec<f32>) -> cuda::Result<()> {
+        match &mut self.processor {
+            Processor::Cpu { rows, .. } => self.model.predict(batch, rows, dense, probabilities),
+            Processor::Gpu(gpu) => gpu.predict(dense)?.clone_into(probabilities),
+        }
+        Ok(())
+    }
+}
+
+fn architecture(model: &Model) -> Architecture {
+    let mut architecture = Architecture::default();
+    (architecture.fields, architecture.numeric) = (model.shape.fields, model.shape.numeric);
+    (architecture.dim, architecture.l2) = (model.config.embedding_len(), model.config.l2);
+    architecture.hidden = match model.config.kind {
+        ModelKind::Lr | ModelKind::Fm => Vec::new(),
+        ModelKind::DeepFm => model.config.hidden.clone(),
+    };
+    architecture
+}
