@@ -5,12 +5,14 @@ FARPULL := $(CARGO_TARGET_DIR)/release/farpull
 PYTHON := .venv/bin/python
 MOVIELENS := build/movielens
 DEMO := train --model deepfm --workers 2 --shards 2
+GPU_PROGRAMS := build/gpu
+GPU_REPORT ?= build/gpu-check.json
 
 BUILD_PACKAGES := build-essential pkg-config libclang-dev libibverbs-dev librdmacm-dev
 LAB_PACKAGES := qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers
 PEER_PACKAGES := redis-server perftest ucx-utils openmpi-bin libopenmpi-dev
 
-.PHONY: build demo demo-rdma test test-rust test-python test-rdma lint ptx bench build-packages lab-packages
+.PHONY: build demo demo-rdma test test-rust test-python test-rdma lint ptx gpu-programs gpu-check gpu-rehearsal bench build-packages lab-packages
 .NOTPARALLEL:
 
 build: build-packages
@@ -46,6 +48,16 @@ lint: build-packages .venv/tests .venv/kernels/cuda
 
 ptx: .venv/kernels/cuda
 	$(PYTHON) kernels/cuda/ptx.py
+
+gpu-programs: build-packages
+	python3 benches/gpu/pack.py $(GPU_PROGRAMS)
+
+# Installs and builds nothing: the host needs only a GPU, and a python3 that has PyTorch.
+gpu-check:
+	python3 benches/gpu/check.py $(GPU_PROGRAMS) $(GPU_REPORT) $(if $(DATA),--data "$(DATA)")
+
+gpu-rehearsal: gpu-programs .venv/tests
+	$(PYTHON) benches/gpu/check.py $(GPU_PROGRAMS) build/gpu-rehearsal.json --rehearse $(if $(DATA),--data "$(DATA)")
 
 bench: build-packages lab-packages .venv/tests
 	scripts/install-packages $(PEER_PACKAGES)

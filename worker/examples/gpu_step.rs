@@ -16,7 +16,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("give a file from synthetic.py, a batch size and a number of steps".into());
     };
     let (global_batch, steps) = (batch_size.parse()?, steps.parse()?);
-    let options = Options { numeric: (1..=13).map(|count| format!("I{count}")).collect(), ..Options::default() };
+    let options =
+        Options { numeric: (1..=13).map(|count| format!("I{count}")).collect(), ..Options::default() };
     let dataset = data::scan(&[std::path::PathBuf::from(path)], &options)?;
     let model = Model::new(ModelConfig::default(), dataset.schema().shape())?;
     let plan = Plan { rank: 0, workers: 1, ranks: 1, global_batch, seed: 0, epochs: 1, shuffle: false };

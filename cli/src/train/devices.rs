@@ -67,7 +67,10 @@ impl fmt::Display for Wanted {
 }
 
 fn fraction(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|&value| value > 0.0 && value <= 1.0).ok_or("give a number above 0 and at most 1")
+    text.parse()
+        .ok()
+        .filter(|&value| value > 0.0 && value <= 1.0)
+        .ok_or("give a number above 0 and at most 1")
 }
 
 /// One worker's processor.
@@ -99,7 +102,11 @@ impl DeviceArgs {
             }
         };
         let (mut taken, mut choices) = (Vec::new(), Vec::new());
-        taken.extend(wanted.iter().filter_map(|&wanted| if let Wanted::Gpu(index) = wanted { Some(index) } else { None }));
+        taken.extend(
+            wanted
+                .iter()
+                .filter_map(|&wanted| if let Wanted::Gpu(index) = wanted { Some(index) } else { None }),
+        );
         for &wanted in &wanted {
             let (info, reason) = choose_one(wanted, &mut taken)?;
             place.gpu = info.as_ref().map(|info| self.gpu(info.index));
@@ -126,12 +133,15 @@ fn choose_one(wanted: Wanted, taken: &mut Vec<usize>) -> Result<(Option<DeviceIn
     let refuse = |error| Failure::input(format!("--device {wanted}: {error}"));
     match wanted {
         Wanted::Cpu => Ok((None, "--device asks for it".into())),
-        Wanted::Gpu(index) => Ok((Some(DeviceInfo::of(index).map_err(refuse)?), "--device asks for it".into())),
+        Wanted::Gpu(index) => {
+            Ok((Some(DeviceInfo::of(index).map_err(refuse)?), "--device asks for it".into()))
+        }
         Wanted::Auto | Wanted::AnyGpu => match least_taken(taken) {
             Ok(info) => {
                 let shared = taken.contains(&info.index);
                 taken.push(info.index);
-                let reason = if shared { "there are fewer GPUs than workers" } else { "it is the first free GPU" };
+                let reason =
+                    if shared { "there are fewer GPUs than workers" } else { "it is the first free GPU" };
                 Ok((Some(info), reason.into()))
             }
             Err(error) if wanted == Wanted::AnyGpu => Err(refuse(error)),
@@ -160,7 +170,8 @@ fn announcement(choices: &[Choice], auto: &Choice) -> String {
 fn log_workers(choices: &[Choice]) {
     for (rank, Choice { place, gpu_name, reason }) in choices.iter().enumerate() {
         let (_, share, parts) = place.parts(rank, choices.len());
-        let (device, product) = (name(place), gpu_name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default());
+        let (device, product) =
+            (name(place), gpu_name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default());
         console::note(&format!(
             "placement: worker {rank} is on {device}{product}, because {reason}; it takes {share}/{parts} of each batch"
         ));
@@ -178,7 +189,8 @@ pub fn log_parameters(rank: usize, engine: &Engine, orders: &WorkerOrders, all_r
     }
     let (shards, width) = (format!("the shards at {}", orders.shards.join(",")), engine.model().row_width());
     log(format!("table embeddings (width {width}) is on {shards}, because each id's hash picks one"));
-    let (home, path) = if all_reduce { ("every worker", "by all-reduce") } else { (&*shards, "through them") };
+    let (home, path) =
+        if all_reduce { ("every worker", "by all-reduce") } else { (&*shards, "through them") };
     for tensor in engine.model().dense_layout() {
         let (name, shape) = (&tensor.name, &tensor.shape);
         log(format!("tensor {name} {shape:?} is on {home}, because dense gradients go {path} (--dense)"));

@@ -47,7 +47,19 @@ pub fn run(args: &Args) -> Result<(), Failure> {
     let draft = destination.as_ref().map(|destination| destination.draft().into());
     let (workers, pull, dense) = (args.job.workers, args.job.pull, args.job.dense);
     let log_placement = args.devices.log_placement;
-    let orders = WorkerOrders { wiring, shards, workers, pull, dense, places, log_placement, settings, train, test, draft };
+    let orders = WorkerOrders {
+        wiring,
+        shards,
+        workers,
+        pull,
+        dense,
+        places,
+        log_placement,
+        settings,
+        train,
+        test,
+        draft,
+    };
     let outcomes = run_workers(&mut launcher, &orders)?;
     launcher.finish()?;
     destination.map(Destination::publish).transpose()?;

@@ -29,7 +29,8 @@ fn every_model_trains_as_on_the_cpu_and_repeats_to_the_bit() {
         let first = train_on(&Double::new(), &site, &args).json();
         assert_eq!(first["devices"], json!(["cuda:0", "cuda:0"]));
         assert_close(&first, &site.train(&format!("--model {model} --device cpu")));
-        let second = train_on(&Double::new().reversed(), &site, &format!("{args} --shards 2 --transport tcp")).json();
+        let second =
+            train_on(&Double::new().reversed(), &site, &format!("{args} --shards 2 --transport tcp")).json();
         assert_eq!(first["params_digest"], second["params_digest"], "{model}");
     }
 }
@@ -40,7 +41,9 @@ fn a_gpu_and_a_cpu_share_batches_unequally() {
     let args = "--device cuda:1,cpu --shares 3,1 --dense allreduce --log-placement";
     let ended = train_on(&Double::new().devices(2), &site, args);
     for line in [
-        &format!("worker 0 is on cuda:1 ({DEVICE_NAME}), because --device asks for it; it takes 3/4 of each batch"),
+        &format!(
+            "worker 0 is on cuda:1 ({DEVICE_NAME}), because --device asks for it; it takes 3/4 of each batch"
+        ),
         "worker 1 is on cpu, because --device asks for it; it takes 1/4 of each batch",
         "worker 0 multiplies matrices with libcublas.so.13",
         "table embeddings (width 5) is on",
@@ -59,7 +62,9 @@ fn shares_decide_who_reads_the_rows() {
     assert_eq!(equal["params_digest"], plain["params_digest"]);
     assert_close(&unequal, &plain);
     // Ids that two workers would both pull are now mostly pulled by one.
-    let pulled = |report: &Value| ["rows_pulled_direct", "rows_pulled_gathered"].map(|key| report[key].as_u64().unwrap());
+    let pulled = |report: &Value| {
+        ["rows_pulled_direct", "rows_pulled_gathered"].map(|key| report[key].as_u64().unwrap())
+    };
     assert!(pulled(&unequal).iter().sum::<u64>() < pulled(&plain).iter().sum());
 }
 
@@ -70,8 +75,18 @@ fn auto_spreads_workers_over_the_visible_gpus_and_says_so() {
     for (double, args, said, devices) in [
         (&two_visible, "--workers 3", "cuda:0,cuda:1,cuda:0 (", json!(["cuda:0", "cuda:1", "cuda:0"])),
         (&two_visible, "--device auto,cuda:0", "cuda:1,cuda:0 (", json!(["cuda:1", "cuda:0"])),
-        (&Double::new().with("CUDA_VISIBLE_DEVICES", ""), "", "cpu, because no GPU is visible", json!(["cpu", "cpu"])),
-        (&Double::new().driver_version(11_040), "", "cpu, because the NVIDIA driver supports CUDA 11.4", json!(["cpu", "cpu"])),
+        (
+            &Double::new().with("CUDA_VISIBLE_DEVICES", ""),
+            "",
+            "cpu, because no GPU is visible",
+            json!(["cpu", "cpu"]),
+        ),
+        (
+            &Double::new().driver_version(11_040),
+            "",
+            "cpu, because the NVIDIA driver supports CUDA 11.4",
+            json!(["cpu", "cpu"]),
+        ),
     ] {
         let ended = train_on(double, &site, &format!("--max-steps 2 {args}"));
         assert!(ended.stderr.contains(&format!("--device auto chose {said}")), "{ended:#?}");
@@ -87,9 +102,19 @@ fn a_gpu_that_will_not_do_is_an_error_and_never_the_cpu() {
         (host().capability(61), "cuda", 2, &["cuda:0", "capability 6.1"]),
         (host().devices(2), "cpu,cuda:2", 2, &["cuda:2 does not exist", "sees 2 GPU(s)"]),
         (host().with("CUDA_VISIBLE_DEVICES", "-1"), "cuda", 2, &["cuda:0", "CUDA_VISIBLE_DEVICES=\"-1\""]),
-        (host().memory_bytes(1 << 20), "cuda:0", 2, &["cuda:0 cannot take 4194304 more bytes", "--device cpu"]),
+        (
+            host().memory_bytes(1 << 20),
+            "cuda:0",
+            2,
+            &["cuda:0 cannot take 4194304 more bytes", "--device cpu"],
+        ),
         (host().memory_bytes(8000), "auto --no-cublas", 2, &["cuda:0 cannot take", "lower `--batch-size`"]),
-        (host(), "cpu,cuda --model fm --gpu-memory-fraction 1e-6", 2, &["limit is 1073;", "--gpu-memory-fraction"]),
+        (
+            host(),
+            "cpu,cuda --model fm --gpu-memory-fraction 1e-6",
+            2,
+            &["limit is 1073;", "--gpu-memory-fraction"],
+        ),
     ];
     for (double, args, status, phrases) in cases {
         train_on(&double, &site, &format!("--device {args}")).assert_fails(status, phrases);
@@ -99,7 +124,8 @@ fn a_gpu_that_will_not_do_is_an_error_and_never_the_cpu() {
 #[test]
 fn a_host_without_gpus_refuses_cuda() {
     // Without a driver, the error says that; with one, that the variable hides every GPU.
-    let has_driver = farpull_kernels::cuda::DeviceInfo::count() != Err(farpull_kernels::cuda::Error::NoDriver);
+    let has_driver =
+        farpull_kernels::cuda::DeviceInfo::count() != Err(farpull_kernels::cuda::Error::NoDriver);
     let cause = if has_driver { "CUDA_VISIBLE_DEVICES" } else { "no NVIDIA driver was found" };
     let ended = Site::new().script(&format!("CUDA_VISIBLE_DEVICES= \"$0\" {TRAIN} --device cuda:0"));
     ended.assert_fails(2, &["--device cuda:0:", cause, "use `--device cpu`"]);

@@ -73,9 +73,12 @@ impl Engine {
     pub fn stage(&mut self, batch: &Batch) -> cuda::Result<()> {
         match &mut self.processor {
             Processor::Cpu { rows, .. } => rows.resize(batch.ids.len() * self.model.row_width(), 0.0),
-            Processor::Gpu(gpu) => {
-                gpu.stage(&self.model.examples(batch, &(0..batch.rows)), batch.rows, batch.ids.len(), &batch.labels)?
-            }
+            Processor::Gpu(gpu) => gpu.stage(
+                &self.model.examples(batch, &(0..batch.rows)),
+                batch.rows,
+                batch.ids.len(),
+                &batch.labels,
+            )?,
         }
         Ok(())
     }
@@ -103,7 +106,12 @@ impl Engine {
     }
 
     /// Like [`Model::predict`]. `batch` is the staged one.
-    pub fn predict(&mut self, batch: &Batch, dense: &[f32], probabilities: &mut Vec<f32>) -> cuda::Result<()> {
+    pub fn predict(
+        &mut self,
+        batch: &Batch,
+        dense: &[f32],
+        probabilities: &mut Vec<f32>,
+    ) -> cuda::Result<()> {
         match &mut self.processor {
             Processor::Cpu { rows, .. } => self.model.predict(batch, rows, dense, probabilities),
             Processor::Gpu(gpu) => gpu.predict(dense)?.clone_into(probabilities),

@@ -27,7 +27,10 @@ fn batch(shape: Shape, rows: usize, ids: usize, sizes: &[u32], weighted: bool) -
         labels: random(seed, rows).iter().map(|&value| f32::from(value > 0.0)).collect(),
         ids: (0..ids as u64).collect(),
         offsets,
-        entries: random(seed + 1, count).iter().map(|value| (2.0 * value * (ids - 1) as f32) as u32).collect(),
+        entries: random(seed + 1, count)
+            .iter()
+            .map(|value| (2.0 * value * (ids - 1) as f32) as u32)
+            .collect(),
         weights: random(seed + 2, if weighted { count } else { 0 }).iter().map(|value| 3.0 * value).collect(),
         numeric: random(seed + 3, rows * shape.numeric),
     }
@@ -64,7 +67,8 @@ fn check_with_bias(model: &Model, batches: &[Batch], bias: f32) {
     let expected = run(model, None, batches, bias);
     let with_cublas = [false, true].into_iter().filter(|&cublas| !cublas || model.mlp.is_some());
     for gpu in with_cublas.map(|cublas| Some(Gpu { cublas, ..Gpu::new(0) })) {
-        let (actual, case) = (run(model, gpu, batches, bias), format!("{:?} {:?} {gpu:?}", model.config, model.shape));
+        let (actual, case) =
+            (run(model, gpu, batches, bias), format!("{:?} {:?} {gpu:?}", model.config, model.shape));
         for (part, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
             assert_eq!(actual.len(), expected.len(), "{case}: part {part}");
             // Terms cancel in a sum, so its rounding follows the size of its neighbours too.
@@ -82,7 +86,8 @@ fn check(model: &Model, batches: &[Batch]) {
 }
 
 fn every_model_matches_for_every_kind_of_bag() {
-    let bags: [(&[u32], bool); 4] = [(&[1], false), (&[1], true), (&[1, 0, 2, 1, 11], false), (&[3, 0], true)];
+    let bags: [(&[u32], bool); 4] =
+        [(&[1], false), (&[1], true), (&[1, 0, 2, 1, 11], false), (&[3, 0], true)];
     let batches = bags.map(|(sizes, weighted)| batch(SHAPE, 37, 9, sizes, weighted));
     for (kind, dim) in KINDS.into_iter().flat_map(|kind| [1, 16, 41].map(|dim| (kind, dim))) {
         check(&model(kind, dim, &[5, 3], SHAPE), &batches);
@@ -90,16 +95,23 @@ fn every_model_matches_for_every_kind_of_bag() {
 }
 
 fn every_shape_matches() {
-    for (kind, (fields, numeric)) in KINDS.into_iter().flat_map(|kind| [(0, 0), (0, 2), (2, 0)].map(|at| (kind, at))) {
+    for (kind, (fields, numeric)) in
+        KINDS.into_iter().flat_map(|kind| [(0, 0), (0, 2), (2, 0)].map(|at| (kind, at)))
+    {
         let shape = Shape { fields, numeric };
-        check(&model(kind, 2, &[4], shape), &[0, 0, 1, 5].map(|rows| batch(shape, rows, 4, &[1, 0, 2], false)));
+        check(
+            &model(kind, 2, &[4], shape),
+            &[0, 0, 1, 5].map(|rows| batch(shape, rows, 4, &[1, 0, 2], false)),
+        );
     }
 }
 
 /// Graphs are made, replayed with other counts, passed over for a short batch, and dropped as memory grows.
 fn a_pipeline_of_changing_batches_matches() {
-    let sizes = [(20, 30), (20, 31), (20, 7), (3, 5), (20, 33), (20, 300), (20, 290), (20, 2), (70, 40), (70, 41)];
-    let mut batches = sizes.map(|(rows, ids)| batch(SHAPE, rows, ids, &[2, (ids % 2) as u32], ids % 3 == 0)).to_vec();
+    let sizes =
+        [(20, 30), (20, 31), (20, 7), (3, 5), (20, 33), (20, 300), (20, 290), (20, 2), (70, 40), (70, 41)];
+    let mut batches =
+        sizes.map(|(rows, ids)| batch(SHAPE, rows, ids, &[2, (ids % 2) as u32], ids % 3 == 0)).to_vec();
     batches.insert(3, Batch::default());
     for kind in KINDS {
         let model = model(kind, 4, &[6, 5, 4], SHAPE);
@@ -117,7 +129,12 @@ fn a_hot_id_and_wide_layers_match() {
 
 fn a_nan_reaches_the_gradients() {
     for kind in KINDS {
-        let results = run(&model(kind, 4, &[3], SHAPE), Some(Gpu::new(0)), &[batch(SHAPE, 5, 3, &[1], false)], f32::NAN);
+        let results = run(
+            &model(kind, 4, &[3], SHAPE),
+            Some(Gpu::new(0)),
+            &[batch(SHAPE, 5, 3, &[1], false)],
+            f32::NAN,
+        );
         assert!(results[..3].iter().all(|part| part[0].is_nan()), "{kind:?}: {results:?}");
     }
 }

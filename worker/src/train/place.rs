@@ -21,7 +21,9 @@ impl Place {
     /// Checks the shares for a job of so many workers.
     pub fn validate(&self, workers: usize) -> Result<(), Error> {
         let Self { shares, .. } = self;
-        if shares.is_empty() || (shares.len() == workers && shares.iter().all(|share| (1..=SHARE_MAX).contains(share))) {
+        if shares.is_empty()
+            || (shares.len() == workers && shares.iter().all(|share| (1..=SHARE_MAX).contains(share)))
+        {
             return Ok(());
         }
         Err(Error::Settings(format!(

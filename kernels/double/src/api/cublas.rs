@@ -82,12 +82,16 @@ extern "C" fn cublasSgemm_v2(
     let (a, b) = (View::new(a, lda, transpose_a != 0, m, k), View::new(b, ldb, transpose_b != 0, k, n));
     let c = View::new(c, ldc, false, m, n);
     queue(handle.stream, move |context| {
-        for (address, bytes) in [a, b, c].map(|view| (view.address, view.bytes)).into_iter().chain([workspace]) {
+        for (address, bytes) in
+            [a, b, c].map(|view| (view.address, view.bytes)).into_iter().chain([workspace])
+        {
             context.memory.check_device(context.device, address, bytes, "cublasSgemm");
         }
         for (row, column) in (0..n).flat_map(|column| (0..m).map(move |row| (row, column))) {
             // SAFETY: the three matrices were just checked.
-            unsafe { *c.at(row, column) = (0..k).map(|inner| *a.at(row, inner) * *b.at(inner, column)).sum() };
+            unsafe {
+                *c.at(row, column) = (0..k).map(|inner| *a.at(row, inner) * *b.at(inner, column)).sum()
+            };
         }
     })
 }

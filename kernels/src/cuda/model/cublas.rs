@@ -62,7 +62,8 @@ impl Cublas {
         let device = &stream.device;
         let majors = (12..=device.info().cuda_version.0).rev();
         let files: Vec<_> = majors.map(|major| format!("libcublas.so.{major}")).collect();
-        let Some((file, calls)) = files.iter().find_map(|file| Some((file.clone(), Calls::load(file).ok()?))) else {
+        let Some((file, calls)) = files.iter().find_map(|file| Some((file.clone(), Calls::load(file).ok()?)))
+        else {
             return Ok(Err(format!("{} is not on the loader's path", files.join(" or "))));
         };
         let (workspace, mut raw) = (Buffer::new(device, WORKSPACE_BYTES)?, null_mut());
@@ -76,7 +77,8 @@ impl Cublas {
         cublas.call("cublasSetStream", || unsafe { (calls.set_stream)(raw, stream.raw.0) })?;
         let address = cublas.workspace.ptr().address();
         // SAFETY: the workspace is aligned to 256 bytes, and outlasts the handle.
-        cublas.call("cublasSetWorkspace", || unsafe { (calls.set_workspace)(raw, address, WORKSPACE_BYTES) })?;
+        cublas
+            .call("cublasSetWorkspace", || unsafe { (calls.set_workspace)(raw, address, WORKSPACE_BYTES) })?;
         Ok(Ok(cublas))
     }
 

@@ -30,12 +30,16 @@ impl<'a> Batch<'a> {
         let bags = rows * examples.fields;
         let offsets = if bags == 0 { &[0] } else { &examples.offsets[..=bags] };
         // Folds, unlike searches, become vector code.
-        let rising = offsets.iter().zip(&offsets[1..]).fold(true, |rising, (start, end)| rising & (start <= end));
+        let rising =
+            offsets.iter().zip(&offsets[1..]).fold(true, |rising, (start, end)| rising & (start <= end));
         assert!(rising && offsets[0] == 0, "offsets rise from 0");
         let entries = &examples.entries[..offsets[bags] as usize];
         let largest = entries.iter().fold(0, |largest, &entry| entry.max(largest));
         assert!(entries.is_empty() || (largest as usize) < ids, "entries are positions among the ids");
-        assert!([rows, bags, entries.len(), ids].iter().all(|&count| count < COUNT_MAX), "a batch is below 2^31");
+        assert!(
+            [rows, bags, entries.len(), ids].iter().all(|&count| count < COUNT_MAX),
+            "a batch is below 2^31"
+        );
         let all_or_none = |values: &'a [f32], len| if values.is_empty() { values } else { &values[..len] };
         Self {
             extent: Extent { rows, entries: entries.len(), ids },
@@ -72,7 +76,8 @@ impl Inputs {
     }
 
     pub(super) fn upload(&self, stream: &Stream, staging: &mut Pinned<u32>, batch: Batch) -> Result<()> {
-        let counts = [batch.extent.entries as u32, batch.extent.ids as u32, (!batch.weights.is_empty()).into()];
+        let counts =
+            [batch.extent.entries as u32, batch.extent.ids as u32, (!batch.weights.is_empty()).into()];
         let parts: [(&[u32], _); 6] = [
             (&counts, &self.counts),
             (batch.offsets, &self.offsets),

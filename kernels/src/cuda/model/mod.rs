@@ -134,7 +134,8 @@ impl Model {
 
     /// Waits for the step that was started last.
     pub fn exchange(&mut self) -> Result<Exchange<'_>> {
-        let (width, staged_ids) = (self.architecture.row_width(), self.staged.map_or(0, |(extent, _)| extent.ids));
+        let (width, staged_ids) =
+            (self.architecture.row_width(), self.staged.map_or(0, |(extent, _)| extent.ids));
         let (loss, dense_gradients) = self.host.totals.values()?.split_at_mut(1);
         Ok(Exchange {
             loss: loss[0].into(),
@@ -149,13 +150,15 @@ impl Model {
         assert!(self.staged.is_some_and(|(_, labelled)| labelled), "a staged batch with labels");
         let Extent { rows, ids, .. } = self.upload_parameters(dense)?;
         let Self { architecture, kernels, compute: stream, host, .. } = self;
-        let Memory { graph, trained_rows, inputs, groups, work, .. } = self.memory.as_mut().expect("a batch is staged");
+        let Memory { graph, trained_rows, inputs, groups, work, .. } =
+            self.memory.as_mut().expect("a batch is staged");
         let pass = Pass { architecture, kernels, stream, inputs, groups, work, rows };
         // SAFETY: `stage` made room and grouped the batch, and the stream waits for that. A graph is dropped with
         // the buffers that it names, and reads every count but the rows from them.
         unsafe {
             // A size that comes twice running is the usual one. Its first step has let cuBLAS load its kernels.
-            if trained_rows.replace(rows) == Some(rows) && graph.as_ref().is_none_or(|graph| graph.0 != rows) {
+            if trained_rows.replace(rows) == Some(rows) && graph.as_ref().is_none_or(|graph| graph.0 != rows)
+            {
                 *graph = Some((rows, Graph::capture(stream, || pass.train())?));
             }
             match graph {
@@ -189,7 +192,11 @@ impl Model {
         let (Some((extent, _)), Some(Memory { work, .. })) = (self.staged, &self.memory) else {
             panic!("no batch is staged")
         };
-        self.host.rows.upload(&self.compute, 0, work.rows.span(0..extent.ids * self.architecture.row_width()))?;
+        self.host.rows.upload(
+            &self.compute,
+            0,
+            work.rows.span(0..extent.ids * self.architecture.row_width()),
+        )?;
         self.host.dense.values()?.copy_from_slice(dense);
         self.host.dense.upload(&self.compute, 0, work.dense.span(0..dense.len()))?;
         self.compute.wait(&self.batch_ready)?;

@@ -109,7 +109,13 @@ impl Products {
 
     /// # Safety
     /// `stream` is the one given to `load`. The matrices and [`Self::scratch_len`] lie in live buffers.
-    pub(super) unsafe fn multiply(&self, stream: &Stream, reducer: &Reducer, product: Product, scratch: Floats) -> Result<()> {
+    pub(super) unsafe fn multiply(
+        &self,
+        stream: &Stream,
+        reducer: &Reducer,
+        product: Product,
+        scratch: Floats,
+    ) -> Result<()> {
         let (shape @ [rows, columns, inner], Product { left, right, into }) = (product.shape(), product);
         if let Ok(cublas) = &self.cublas
             && !shape.contains(&0)
@@ -126,10 +132,18 @@ impl Products {
             inner_is_minor: inner_is_minor.into(),
         };
         let (left, right) = (factor(left, rows, !left.transposed), factor(right, columns, right.transposed));
-        let parts = Matrix { values: if slices == 1 { into } else { scratch }, rows: slices, columns: rows * columns };
+        let parts = Matrix {
+            values: if slices == 1 { into } else { scratch },
+            rows: slices,
+            columns: rows * columns,
+        };
         // SAFETY: as the caller promises. The slices are few enough to be summed without more scratch.
         unsafe {
-            self.tiles.launch(stream, grid, (left, right, inner as u32, inner.div_ceil(slices) as u32, parts.values))?;
+            self.tiles.launch(
+                stream,
+                grid,
+                (left, right, inner as u32, inner.div_ceil(slices) as u32, parts.values),
+            )?;
             if slices == 1 { Ok(()) } else { reducer.columns(stream, parts, Floats::NULL, into) }
         }
     }

@@ -107,13 +107,19 @@ impl Pass<'_> {
         let (layer, slopes, losses) = (self.layer(), work.logits.ptr(), work.losses.ptr());
         let (id_terms, counts) = (&work.id_terms.tiers[0], inputs.counts.ptr());
         let dense_terms = self.matrix(&work.dense_terms, 1 + architecture.shallow_len());
-        let by_id = Segments { rows: counts.offset(ENTRIES), count: counts.offset(IDS), starts: groups.starts.ptr() };
+        let by_id =
+            Segments { rows: counts.offset(ENTRIES), count: counts.offset(IDS), starts: groups.starts.ptr() };
         // SAFETY: as the caller promises.
         unsafe {
             self.forward()?;
-            kernels.loss.launch(stream, Grid::covering(rows), (slopes, inputs.labels.ptr().cast(), rows as u32, losses))?;
+            kernels.loss.launch(
+                stream,
+                Grid::covering(rows),
+                (slopes, inputs.labels.ptr().cast(), rows as u32, losses),
+            )?;
             self.perceptron_backward()?;
-            let arguments = (layer, groups.sorted.ptr(), groups.bags.ptr(), slopes, architecture.l2, id_terms.ptr());
+            let arguments =
+                (layer, groups.sorted.ptr(), groups.bags.ptr(), slopes, architecture.l2, id_terms.ptr());
             kernels.id_terms.launch(stream, Grid::covering(id_terms.capacity()), arguments)?;
             kernels.reducer.segments(stream, &work.id_terms, by_id, &work.row_gradients)?;
             let arguments = (layer, slopes, losses, dense_terms.values);
@@ -128,7 +134,11 @@ impl Pass<'_> {
         let lanes = architecture.dim.next_power_of_two().clamp(LANES_MIN, WARP);
         // SAFETY: the type's condition.
         unsafe {
-            kernels.embed.launch(stream, Grid::covering(rows * lanes), (self.layer(), lanes as u32, dense, logits))?;
+            kernels.embed.launch(
+                stream,
+                Grid::covering(rows * lanes),
+                (self.layer(), lanes as u32, dense, logits),
+            )?;
             for (index, linear) in architecture.layers().enumerate() {
                 let input = self.matrix(&work.values[index], linear.inputs);
                 let output = self.matrix(&work.values[index + 1], linear.outputs);
@@ -148,7 +158,8 @@ impl Pass<'_> {
     /// Leaves the gradient of the perceptron's input in that input's place.
     unsafe fn perceptron_backward(&self) -> Result<()> {
         let Self { architecture, kernels, stream, work, rows, .. } = *self;
-        let (gradient_of, scratch) = (|offset: usize| work.totals.ptr().offset(1 + offset), work.scratch.ptr());
+        let (gradient_of, scratch) =
+            (|offset: usize| work.totals.ptr().offset(1 + offset), work.scratch.ptr());
         for index in (0..architecture.hidden.len()).rev() {
             let linear = architecture.layers().nth(index).expect("a layer for each width");
             let input = self.matrix(&work.values[index], linear.inputs);
@@ -160,11 +171,16 @@ impl Pass<'_> {
             unsafe {
                 if index + 1 == architecture.hidden.len() {
                     let (head, width) = (work.dense.ptr().offset(linear.end), linear.outputs as u32);
-                    let arguments = (output.values, head, work.logits.ptr(), rows as u32, width, gradient.values);
+                    let arguments =
+                        (output.values, head, work.logits.ptr(), rows as u32, width, gradient.values);
                     kernels.head_backward.launch(stream, grid, arguments)?;
                     kernels.reducer.columns(stream, output, scratch, gradient_of(linear.end))?;
                 } else {
-                    kernels.rectify_backward.launch(stream, grid, (output.values, gradient.values, output.len() as u64))?;
+                    kernels.rectify_backward.launch(
+                        stream,
+                        grid,
+                        (output.values, gradient.values, output.len() as u64),
+                    )?;
                 }
                 kernels.reducer.columns(stream, gradient, scratch, gradient_of(linear.bias))?;
                 self.multiply(gradient.transposed(), input.plain(), gradient_of(linear.weight))?;
@@ -178,7 +194,9 @@ impl Pass<'_> {
         let Self { kernels, stream, work, .. } = *self;
         let products = kernels.products.as_ref().expect("a model with layers can multiply");
         // SAFETY: the type's condition.
-        unsafe { products.multiply(stream, &kernels.reducer, Product { left, right, into }, work.scratch.ptr()) }
+        unsafe {
+            products.multiply(stream, &kernels.reducer, Product { left, right, into }, work.scratch.ptr())
+        }
     }
 
     fn matrix(&self, buffer: &Buffer<f32>, columns: usize) -> Matrix {
@@ -186,7 +204,11 @@ impl Pass<'_> {
     }
 
     fn weight(&self, linear: Linear) -> Matrix {
-        Matrix { values: self.work.dense.ptr().offset(linear.weight), rows: linear.outputs, columns: linear.inputs }
+        Matrix {
+            values: self.work.dense.ptr().offset(linear.weight),
+            rows: linear.outputs,
+            columns: linear.inputs,
+        }
     }
 
     fn layer(&self) -> Layer {

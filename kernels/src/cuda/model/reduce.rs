@@ -74,7 +74,13 @@ impl Reducer {
     ///
     /// # Safety
     /// The matrix, its [`Self::scratch_len`] and a row at `sums` lie in live buffers.
-    pub(super) unsafe fn columns(&self, stream: &Stream, mut matrix: Matrix, mut scratch: Floats, sums: Floats) -> Result<()> {
+    pub(super) unsafe fn columns(
+        &self,
+        stream: &Stream,
+        mut matrix: Matrix,
+        mut scratch: Floats,
+        sums: Floats,
+    ) -> Result<()> {
         loop {
             let Matrix { values, rows, columns } = matrix;
             let runs = rows.div_ceil(RUN).max(1);
@@ -93,14 +99,21 @@ impl Reducer {
     ///
     /// # Safety
     /// When this runs, the segments are as described, `terms` has their rows, and `sums` a row for each.
-    pub(super) unsafe fn segments(&self, stream: &Stream, terms: &Terms, segments: Segments, sums: &Buffer<f32>) -> Result<()> {
+    pub(super) unsafe fn segments(
+        &self,
+        stream: &Stream,
+        terms: &Terms,
+        segments: Segments,
+        sums: &Buffer<f32>,
+    ) -> Result<()> {
         let (width, [rows, first, second]) = (terms.width as u32, &terms.tiers);
         for (from, rows_per_row, into) in [(rows, 1, first), (first, FAN as u32, second)] {
             let arguments = (from.ptr(), segments.rows, rows_per_row, width, into.ptr());
             // SAFETY: a tier has a row for each whole block of the one below.
             unsafe { self.tier.launch(stream, Grid::covering(into.capacity()), arguments) }?;
         }
-        let arguments = (rows.ptr(), first.ptr(), second.ptr(), segments.starts, segments.count, width, sums.ptr());
+        let arguments =
+            (rows.ptr(), first.ptr(), second.ptr(), segments.starts, segments.count, width, sums.ptr());
         // SAFETY: as the caller promises.
         unsafe { self.segments.launch(stream, Grid::covering(sums.capacity()), arguments) }
     }

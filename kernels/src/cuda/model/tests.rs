@@ -49,13 +49,15 @@ fn grouping_is_a_stable_sort() {
     for (len, ids) in [(0, 0), (0, 3), (1, 1), (513, 256), (700, 257), (20_000, 70_000)] {
         let hot_or_any = |_| if random.random() { ids - 1 } else { random.random_range(0..ids) };
         let keys: Vec<u32> = (0..len).map(hot_or_any).collect();
-        let mut offsets: Vec<u32> = (0..len / 2).map(|_| random.random_range(0..=len)).chain([0, len]).collect();
+        let mut offsets: Vec<u32> =
+            (0..len / 2).map(|_| random.random_range(0..=len)).chain([0, len]).collect();
         offsets.sort_unstable();
         let extent = Extent { rows: 0, entries: keys.len(), ids: ids as usize };
         let groups = Groups::new(&stream.device, extent).unwrap();
         let (entries, bags) = (upload(&stream, &keys), upload(&stream, &offsets));
         // SAFETY: the groups were made for these entries.
-        unsafe { grouper.group(&stream, extent, entries.ptr(), (bags.ptr(), offsets.len() - 1), &groups) }.unwrap();
+        unsafe { grouper.group(&stream, extent, entries.ptr(), (bags.ptr(), offsets.len() - 1), &groups) }
+            .unwrap();
 
         let mut sorted: Vec<u32> = (0..len).collect();
         sorted.sort_by_key(|&entry| keys[entry as usize]);
@@ -74,7 +76,8 @@ fn segments_of_every_length_are_summed() {
         starts.push(starts[starts.len() - 1] + len);
     }
     let (count, rows) = (starts.len() - 1, starts[starts.len() - 1] as usize);
-    let (values, terms) = (whole_numbers(rows * width, 100), Terms::new(&stream.device, rows + 2000, width).unwrap());
+    let (values, terms) =
+        (whole_numbers(rows * width, 100), Terms::new(&stream.device, rows + 2000, width).unwrap());
     stream.write(&values, terms.tiers[0].span(0..values.len())).unwrap();
     let (counts, on_device) = (upload(&stream, &[rows as u32, count as u32]), upload(&stream, &starts));
     let segments = Segments { rows: counts.ptr(), count: counts.ptr().offset(1), starts: on_device.ptr() };
@@ -93,9 +96,20 @@ fn columns_are_summed_in_any_number_of_rounds() {
         let (matrix, sums) = (upload(&stream, &values), upload(&stream, &vec![f32::NAN; columns]));
         let scratch = Buffer::new(&stream.device, Reducer::scratch_len(rows, columns)).unwrap();
         // SAFETY: each buffer was made for its part.
-        unsafe { reducer.columns(&stream, Matrix { values: matrix.ptr(), rows, columns }, scratch.ptr(), sums.ptr()) }
-            .unwrap();
-        assert_eq!(download(&stream, &sums), column_sums(&values, columns).collect::<Vec<_>>(), "{rows} rows");
+        unsafe {
+            reducer.columns(
+                &stream,
+                Matrix { values: matrix.ptr(), rows, columns },
+                scratch.ptr(),
+                sums.ptr(),
+            )
+        }
+        .unwrap();
+        assert_eq!(
+            download(&stream, &sums),
+            column_sums(&values, columns).collect::<Vec<_>>(),
+            "{rows} rows"
+        );
     }
 }
 
@@ -106,7 +120,9 @@ fn products_are_exact_in_single_precision() {
     let flips = [(false, false), (false, true), (true, false), (true, true)];
     for multiplier in [Multiplier::Auto, Multiplier::Builtin] {
         let products = Products::load(&stream, multiplier).unwrap();
-        for (shape @ [m, n, k], (flip_a, flip_b)) in shapes.into_iter().flat_map(|shape| flips.map(|flip| (shape, flip))) {
+        for (shape @ [m, n, k], (flip_a, flip_b)) in
+            shapes.into_iter().flat_map(|shape| flips.map(|flip| (shape, flip)))
+        {
             // The left values need 13 bits, which TF32 lacks.
             let (a, b) = (whole_numbers(m * k, 8000), whole_numbers(k * n, 2));
             let operand = |buffer: &Buffer<f32>, rows, columns, flip| match flip {
@@ -114,11 +130,17 @@ fn products_are_exact_in_single_precision() {
                 true => Matrix { values: buffer.ptr(), rows: columns, columns: rows }.transposed(),
             };
             let [left, right, into] = [&a, &b, &vec![f32::NAN; m * n]].map(|values| upload(&stream, values));
-            let product = Product { left: operand(&left, m, k, flip_a), right: operand(&right, k, n, flip_b), into: into.ptr() };
+            let product = Product {
+                left: operand(&left, m, k, flip_a),
+                right: operand(&right, k, n, flip_b),
+                into: into.ptr(),
+            };
             let scratch = Buffer::new(&stream.device, Products::scratch_len(shape)).unwrap();
             // SAFETY: each buffer was made for its part.
             unsafe { products.multiply(&stream, &reducer, product, scratch.ptr()) }.unwrap();
-            let term = |i, j, l| a[if flip_a { l * m + i } else { i * k + l }] * b[if flip_b { j * k + l } else { l * n + j }];
+            let term = |i, j, l| {
+                a[if flip_a { l * m + i } else { i * k + l }] * b[if flip_b { j * k + l } else { l * n + j }]
+            };
             let expected = (0..m * n).map(|at| (0..k).map(|l| term(at / n, at % n, l)).sum::<f32>());
             let case = format!("{shape:?} {flip_a} {flip_b} by {}", products.describe());
             assert!(download(&stream, &into).into_iter().eq(expected), "{case}");

@@ -1,0 +1,50 @@
+"""Build the programs of `make gpu-check`, and gather stripped copies in one folder that can travel."""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+BYTES_MAX = 64 << 20
+PACKAGES = ("farpull", "farpull-kernels", "farpull-worker")
+# Cargo's name for a target, whether it is built as a test, and its name in the folder.
+PROGRAMS = {
+    ("farpull", False): "farpull",
+    ("gpu_step", False): "gpu_step",
+    ("cuda", True): "tests/layer",
+    ("farpull_kernels", True): "tests/kernels",
+    ("farpull_worker", True): "tests/models",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--profile", default="release")
+    arguments = parser.parse_args()
+    command = ["cargo", "test", "--no-run", "--locked", "--profile", arguments.profile]
+    command += ["--message-format=json-render-diagnostics", *(f"--package={name}" for name in PACKAGES)]
+    messages = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()
+    built = {
+        (message["target"]["name"], message["profile"]["test"]): message
+        for message in map(json.loads, messages)
+        if message["reason"] == "compiler-artifact"
+    }
+    files = {name: built[target]["executable"] for target, name in PROGRAMS.items()}
+    # Only a rehearsal puts this on the loader's path.
+    double = next(name for name in built["farpull_cuda_double", False]["filenames"] if name.endswith(".so"))
+    files["double/libfarpull_cuda_double.so"] = double
+    for name, source in files.items():
+        (arguments.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, arguments.folder / name)
+        subprocess.run(["strip", arguments.folder / name], check=True)
+    size = sum((arguments.folder / name).stat().st_size for name in files)
+    print(f"{arguments.folder} holds {size / 2**20:.1f} MiB")
+    if size > BYTES_MAX:
+        sys.exit(f"that is above the limit of {BYTES_MAX >> 20} MiB")
+
+
+if __name__ == "__main__":
+    main()
