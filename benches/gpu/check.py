@@ -131,12 +131,14 @@ def deepfm_step(bench: Bench) -> Row:
         bench.run(sys.executable, HERE / "torch_step.py", path, batch, steps, device, peer=True)
     )
     ratio = ours["rates"][0]["samples_per_s"] / peer["gradients"]
-    row = verdict(ratio >= SPEED_UP_MIN or bench.rehearsal, ratio=ratio, ours=ours["rates"], pytorch=peer)
+    row = verdict(ratio >= SPEED_UP_MIN, ratio=ratio, ours=ours["rates"], pytorch=peer)
     job: list[object] = ["--data", path, "--numeric", *(f"I{n + 1}" for n in range(13)), "--device", "cuda"]
     try:
         report = bench.train(*job, "--batch-size", batch, "--epochs", epochs, "--workers", 1)
     except Failed as error:
         return row | verdict(False, error=str(error))
+    if bench.rehearsal:
+        return verdict(True, note="the double's speed means nothing, and is not judged")
     return row | {"whole_job_samples_per_s": report["samples_per_s"]}
 
 

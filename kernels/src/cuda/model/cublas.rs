@@ -77,8 +77,8 @@ impl Cublas {
         cublas.call("cublasSetStream", || unsafe { (calls.set_stream)(raw, stream.raw.0) })?;
         let address = cublas.workspace.ptr().address();
         // SAFETY: the workspace is aligned to 256 bytes, and outlasts the handle.
-        cublas
-            .call("cublasSetWorkspace", || unsafe { (calls.set_workspace)(raw, address, WORKSPACE_BYTES) })?;
+        let set_workspace = || unsafe { (calls.set_workspace)(raw, address, WORKSPACE_BYTES) };
+        cublas.call("cublasSetWorkspace", set_workspace)?;
         Ok(Ok(cublas))
     }
 
