@@ -47,11 +47,12 @@ class DeepFm(nn.Module):
         squares = rows.square().sum(1) + counts.square() @ self.numeric.square()
         pairs = 0.5 * (sums.square() - squares)[:, :DIM].sum(1)
         deep: Tensor = self.mlp(torch.cat([rows[:, :, :DIM].flatten(1), counts], 1))
-        return sums[:, DIM] + pairs + deep.squeeze(1)
+        logits: Tensor = sums[:, DIM] + pairs + deep.squeeze(1)
+        return logits
 
 
 class TorchJob:
-    """PyTorch starts from shuffled tensors in memory, ids already numbered, so it parses and hashes nothing."""
+    """PyTorch starts from tensors in memory, ids already numbered, so it parses and hashes nothing."""
 
     def __init__(self, path: Path) -> None:
         frame = pd.read_csv(path, nrows=BATCH * TORCH_STEPS, dtype={f"C{n + 1}": str for n in range(FIELDS)})
@@ -61,7 +62,7 @@ class TorchJob:
         counts = torch.tensor(frame.iloc[:, 1 : 1 + COUNTS].fillna(0).to_numpy(np.float32)).abs().log1p()
         labels = torch.tensor(frame["label"].to_numpy(np.float32))
         parts = ids.contiguous(), ((counts - counts.mean(0)) / counts.std(0)).contiguous(), labels
-        self.batches = list(zip(*(part.split(BATCH) for part in parts), strict=True))
+        self.batches = list(zip(*(torch.split(part, BATCH) for part in parts), strict=True))
         self.model = DeepFm(int(starts[-1]))
         dense = [self.model.numeric, *self.model.mlp.parameters()]
         self.optimizers = (
