@@ -13,6 +13,8 @@ const REDIAL_GRACE: Duration = Duration::from_secs(3);
 /// Repairs in a row after which nothing got done, before RDMA is passed over, and before giving up.
 const STRIKES_TO_SHUN_RDMA: u32 = 3;
 const STRIKES_MAX: u32 = 10;
+/// An idle connection gets nothing done, so its link proves itself by lasting this long.
+const IDLE_PROOF: Duration = Duration::from_secs(10);
 const HEAL_AFTER_MIN: Duration = Duration::from_secs(1);
 const HEAL_AFTER_MAX: Duration = Duration::from_secs(30);
 
@@ -33,6 +35,8 @@ pub(super) struct Health {
     /// The fault that began the run of strikes.
     first_cause: String,
     achieved: Option<u64>,
+    /// For how long there has been no fault.
+    sound_for: Duration,
     rails: usize,
     best_rails: usize,
     since_repair: Duration,
@@ -49,6 +53,7 @@ impl Health {
             strikes: 0,
             first_cause: String::new(),
             achieved: None,
+            sound_for: Duration::ZERO,
             rails,
             best_rails: rails,
             since_repair: Duration::ZERO,
@@ -76,8 +81,8 @@ impl Health {
     pub(super) fn pass_tick(&mut self, role: Role) -> Result<(), String> {
         let (tick, timeout) = (self.tick(), self.peer_timeout);
         let clocks = [&mut self.silent_for, &mut self.since_repair].into_iter();
-        let clocks =
-            clocks.chain(&mut self.closed_for).chain(self.fault.as_mut().map(|(_, down_for)| down_for));
+        let link_clock = self.fault.as_mut().map_or(&mut self.sound_for, |(_, down_for)| down_for);
+        let clocks = clocks.chain(&mut self.closed_for).chain([link_clock]);
         clocks.for_each(|clock| *clock += tick);
         if role == Role::Acceptor && self.closed_for.is_some_and(|closed_for| closed_for > REDIAL_GRACE) {
             return Err("its process has ended; see its log for the cause".into());
@@ -107,13 +112,14 @@ impl Health {
     }
 
     /// `achieved` grows whenever work gets done. Fails with the first cause once repairs have stopped helping.
-    pub(super) fn begin_repair(&mut self, achieved: u64) -> Result<Verdict, String> {
-        match &self.fault {
-            Some((cause, _)) if self.achieved.replace(achieved) != Some(achieved) => {
+    pub(super) fn begin_repair(&mut self, achieved: u64, is_idle: bool) -> Result<Verdict, String> {
+        if let Some((cause, _)) = &self.fault {
+            let has_lasted = std::mem::take(&mut self.sound_for) >= IDLE_PROOF;
+            if self.achieved.replace(achieved) != Some(achieved) || (is_idle && has_lasted) {
                 (self.strikes, self.first_cause) = (0, cause.clone());
+            } else {
+                self.strikes += 1;
             }
-            Some(_) => self.strikes += 1,
-            None => {}
         }
         let trouble = self.trouble();
         if trouble.is_none() {

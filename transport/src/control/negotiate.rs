@@ -145,23 +145,29 @@ impl Negotiation<'_> {
 
     async fn tcp(&mut self) -> Result<Box<dyn Link>, Setback> {
         let turned_down = || io::Error::other("the peer did not open a data socket");
+        // No frame may be sent before both sides have said that they are done with the socket's greeting.
         let data = match self.side {
             Side::Dialer { session } => {
                 self.channel.exchange(&()).await?;
                 let address = self.channel.stream().peer_addr()?;
                 let dialed = dial(self.context, address, Purpose::Data { session: *session }).await;
-                dialed.map_err(io::Error::other)?.ok_or_else(turned_down)?
+                let data = dialed.map_err(io::Error::other)?.ok_or_else(turned_down)?;
+                self.channel.exchange(&()).await?;
+                data
             }
             Side::Acceptor(arrivals) => {
                 // Sockets left over from a negotiation that was cut short.
                 while arrivals.data.try_recv().is_ok() {}
                 self.channel.exchange(&()).await?;
-                timeout(STEP_TIMEOUT, arrivals.data.recv()).await.ok().flatten().ok_or_else(turned_down)?
+                // Waiting here first shows at once if the dialer has given up on its data socket.
+                self.channel.expect::<()>().await?;
+                let data = timeout(STEP_TIMEOUT, arrivals.data.recv()).await;
+                let data = data.ok().flatten().ok_or_else(turned_down)?;
+                self.channel.send(&());
+                self.channel.flush().await?;
+                data
             }
         };
-        let link = TcpLink::new(data.into_socket()?, self.context.registry.clone());
-        // No frame may be sent before both sides have finished with the socket's greeting.
-        self.channel.exchange(&()).await?;
-        Ok(Box::new(link))
+        Ok(Box::new(TcpLink::new(data.into_socket()?, self.context.registry.clone())))
     }
 }

@@ -261,8 +261,11 @@ impl Session {
     /// Negotiates on a new control socket, and moves to it if that succeeds.
     async fn repair(&mut self, mut channel: Channel) -> Result<(), Error> {
         self.attend()?;
-        let achieved = self.shared.state.lock().traffic.achieved();
-        let verdict = self.health.begin_repair(achieved).map_err(|cause| self.lost(cause))?;
+        let (achieved, is_idle) = {
+            let traffic = &self.shared.state.lock().traffic;
+            (traffic.achieved(), traffic.pending.is_empty())
+        };
+        let verdict = self.health.begin_repair(achieved, is_idle).map_err(|cause| self.lost(cause))?;
         match self.relink(&mut channel, verdict).await {
             Ok(()) => {}
             Err(Setback::Declined(cause)) => return Err(self.lost(cause)),

@@ -4,6 +4,8 @@
 mod conformance;
 mod collective;
 mod connecting;
+mod proxied;
+mod rally;
 #[cfg(feature = "rdma")]
 mod rdma;
 #[cfg(feature = "simulated-nic")]

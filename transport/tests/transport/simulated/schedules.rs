@@ -2,94 +2,20 @@
 //!
 //! `FARPULL_FAULT_SCHEDULES` sets how many, and `FARPULL_FAULT_SEED` the first seed.
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use farpull_transport::simulated::{Fault, HostSpec, RailSpec};
-use farpull_transport::{Connection, Inbox, Region, Remote, Waiter};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use super::{Cluster, host};
+use crate::rally::play;
 use crate::rdma::eventually;
-use crate::support::{PATIENCE, Side, pattern};
 
 /// Most of a schedule's time goes on waiting.
 const THREADS: usize = 8;
-
-/// One side. Its message `n` reads range `n` of the peer's table, writes range `n` of the peer's inbox,
-/// and ends with notice `n`. On that notice the peer checks the inbox and wipes the table.
-struct Player<'a> {
-    side: Side,
-    ranges: &'a [Range<usize>],
-    bytes: &'a [u8],
-    table: Region,
-    inbox: Inbox,
-    posted: usize,
-    completed: usize,
-    noticed: usize,
-}
-
-impl<'a> Player<'a> {
-    fn new(side: Side, ranges: &'a [Range<usize>], bytes: &'a [u8]) -> Self {
-        let (mut table, inbox) =
-            (side.endpoint.region(bytes.len()).unwrap(), side.endpoint.inbox(bytes.len()).unwrap());
-        table.copy_from_slice(bytes);
-        Self { side, ranges, bytes, table, inbox, posted: 0, completed: 0, noticed: 0 }
-    }
-
-    /// Each batch has a registration of its own, which ends as soon as the batch is back.
-    fn post(&mut self, [table, inbox]: [Remote; 2], random: &mut SmallRng) {
-        let Some(range) = self.ranges.get(self.posted) else { return };
-        let len = range.len();
-        let mut batch = self.side.endpoint.batch(2 * len).unwrap();
-        let piece = len.div_ceil([1, 2, 40][random.random_range(0..3)]).max(1);
-        let pieces = || (0..len).step_by(piece).map(|start| start..len.min(start + piece));
-        // Mirrored, so that neighbours do not merge.
-        let mirrored = |piece: Range<usize>| 2 * len - piece.end..2 * len - piece.start;
-        for piece in pieces().rev() {
-            batch.buffer_mut()[mirrored(piece.clone())]
-                .copy_from_slice(&self.bytes[range.clone()][piece.clone()]);
-            batch.read(table, (range.start + piece.start) as u64, Some(piece)).unwrap();
-        }
-        batch.write(inbox, range.start as u64, pieces().map(mirrored)).unwrap();
-        batch.notify(self.posted as u16);
-        batch.set_tag(self.posted as u64);
-        self.side.connection.post(batch).unwrap();
-        self.posted += 1;
-    }
-
-    fn check_news(&mut self) {
-        self.side.connection.poll().unwrap();
-        while let Some(notice) = self.side.connection.take_notice() {
-            assert_eq!(usize::from(notice), self.noticed, "a notice was lost or repeated");
-            let range = self.ranges[self.noticed].clone();
-            let mut written = vec![0; range.len()];
-            self.inbox.read_at(range.start, &mut written).unwrap();
-            assert!(written == self.bytes[range.clone()], "notice {notice} came before its data");
-            self.table[range].fill(0);
-            self.noticed += 1;
-        }
-        while let Some(batch) = self.side.connection.take_completed() {
-            assert_eq!(batch.tag(), self.completed as u64);
-            let expected = &self.bytes[self.ranges[self.completed].clone()];
-            assert!(batch.buffer().starts_with(expected), "a read ran after its notice, or not at all");
-            self.completed += 1;
-        }
-    }
-
-    fn is_done(&self) -> bool {
-        self.completed == self.ranges.len() && self.noticed == self.ranges.len()
-    }
-}
-
-impl AsMut<Connection> for Player<'_> {
-    fn as_mut(&mut self) -> &mut Connection {
-        &mut self.side.connection
-    }
-}
 
 fn random_host(random: &mut SmallRng) -> HostSpec {
     let kind = if random.random() { RailSpec::roce } else { RailSpec::infiniband };
@@ -98,50 +24,17 @@ fn random_host(random: &mut SmallRng) -> HostSpec {
     host(rails.collect::<Vec<_>>())
 }
 
-fn random_ranges(random: &mut SmallRng) -> Vec<Range<usize>> {
-    let mut end = 0;
-    let range = |_| {
-        let start = end;
-        end += if random.random_ratio(1, 30) { 300_000 } else { *[0, 8, 200, 3000].choose(random).unwrap() };
-        start..end
-    };
-    // More than one window of notices.
-    (0..80).map(range).collect()
-}
-
-/// Returns how often the link was replaced.
-fn play(cluster: &Cluster, random: &mut SmallRng) -> u64 {
-    let ranges = random_ranges(random);
-    let bytes = pattern(ranges[ranges.len() - 1].end, random.random());
-    let (a, b, _listener) = cluster.connect();
-    let mut waiter = Waiter::new(&a.endpoint).unwrap();
-    let mut players = [a, b].map(|side| Player::new(side, &ranges, &bytes));
-    let keys = [1, 0].map(|peer| [players[peer].table.key(), players[peer].inbox.key()]);
-    let remotes = [0, 1].map(|own| keys[own].map(|key| players[own].side.connection.open(&key)));
-    for _ in 0..random.random_range(1..=5) {
-        cluster.network.inject(*Fault::ALL.choose(random).unwrap(), random.random_range(0..1200));
-    }
-    // Some schedules hang up with work in flight.
-    let hang_up_after =
-        if random.random_ratio(1, 5) { random.random_range(0..ranges.len()) } else { usize::MAX };
-    let began = Instant::now();
-    while !players.iter().all(Player::is_done) && players[0].completed <= hang_up_after {
-        assert!(began.elapsed() < PATIENCE, "the schedule hangs");
-        for (player, remotes) in players.iter_mut().zip(remotes) {
-            (0..random.random_range(0..20)).for_each(|_| player.post(remotes, random));
-            player.check_news();
-        }
-        waiter.wait(&mut players, Duration::from_millis(2));
-    }
-    players[0].side.connection.relinks()
-}
-
 fn run(seed: u64) -> u64 {
     let mut random = SmallRng::seed_from_u64(seed);
     let spec = random_host(&mut random);
     let mut cluster = Cluster::new(seed, [spec.clone(), spec]);
     cluster.configure(|config| config.rdma.ack_timeout = Duration::from_millis(10));
-    let relinks = play(&cluster, &mut random);
+    let (a, b, listener) = cluster.connect();
+    drop(listener);
+    for _ in 0..random.random_range(1..=5) {
+        cluster.network.inject(*Fault::ALL.choose(&mut random).unwrap(), random.random_range(0..1200));
+    }
+    let relinks = play([a, b], &mut random);
     eventually(|| cluster.nics.iter().all(|nic| (nic.live_queue_pairs(), nic.pinned_bytes()) == (0, 0)));
     relinks
 }
