@@ -12,6 +12,8 @@ mod slabs;
 mod step;
 mod store;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::SocketAddr;

@@ -1,8 +1,11 @@
 //! Shards and clients, through the public interface.
 
+mod allocation;
 mod failures;
 mod gpu;
 mod one_sided;
+#[cfg(feature = "simulated-nic")]
+mod simulated;
 mod steps;
 mod support;
 mod workload;

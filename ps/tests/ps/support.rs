@@ -74,3 +74,19 @@ pub fn pull(client: &mut Client, table: Table, dim: usize, ids: &[u64]) -> Vec<f
     client.pull(&mut [Pull::rows(table, ids, &mut rows)]).unwrap();
     rows
 }
+
+/// Runs a test in a process of its own, so that it can watch every thread and read the whole log. Gives the
+/// log in the parent, and `None` in the child.
+pub fn alone(test: impl FnOnce()) -> Option<String> {
+    if std::env::var_os("FARPULL_TEST_ALONE").is_some() {
+        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+        test();
+        return None;
+    }
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", std::thread::current().name().unwrap()]).env("FARPULL_TEST_ALONE", "1");
+    let output = child.output().unwrap();
+    let [report, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(report.contains("ok. 1 passed"), "{report}");
+    Some(log)
+}
