@@ -12,7 +12,7 @@ BUILD_PACKAGES := build-essential pkg-config libclang-dev libibverbs-dev librdma
 LAB_PACKAGES := qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers
 PEER_PACKAGES := redis-server perftest ucx-utils openmpi-bin libopenmpi-dev
 
-.PHONY: build demo demo-rdma test test-rust test-python test-rdma lint ptx gpu-programs gpu-check gpu-rehearsal bench build-packages lab-packages
+.PHONY: build demo demo-rdma test test-rust test-python test-rdma test-faults lint ptx gpu-programs gpu-check gpu-rehearsal bench build-packages lab-packages
 .NOTPARALLEL:
 
 build: build-packages
@@ -34,6 +34,9 @@ test-python: test-rust .venv/tests
 
 test-rdma: build-packages lab-packages
 	lab/test --locked --workspace --all-features
+
+test-faults: build lab-packages
+	lab/faults $(FARPULL)
 
 lint: build-packages .venv/tests .venv/kernels/cuda
 	scripts/install-packages shellcheck
