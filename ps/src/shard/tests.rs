@@ -1,5 +1,7 @@
 //! A real shard, and a worker that sends it damaged pieces.
 
+use std::mem::offset_of;
+
 use farpull_kernels::Optimizer;
 use farpull_transport::{Config, Secret, Transport};
 use rand::rngs::SmallRng;
@@ -17,6 +19,12 @@ use crate::wire::piece::{
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Rows of the second go by gather list.
 const DIMS: [usize; 2] = [3, 600];
+const HEADER_FIELDS: [usize; 4] = [
+    offset_of!(RequestHeader, sequence),
+    offset_of!(RequestHeader, slabs_mapped),
+    offset_of!(RequestHeader, flags),
+    offset_of!(RequestHeader, sections),
+];
 
 fn join(endpoint: &Endpoint, address: SocketAddr) -> Mailbox {
     let (inbox, batches) = (Mailbox::inbox(endpoint).unwrap(), Mailbox::batches(endpoint).unwrap());
@@ -35,9 +43,9 @@ fn join(endpoint: &Endpoint, address: SocketAddr) -> Mailbox {
 
 /// Writes a sound piece. Returns its length, and where its headers lie.
 fn write_piece(buffer: &mut [u8], sequence: u64, random: &mut SmallRng) -> (usize, Vec<usize>) {
-    let (mut writer, mut headers) = (Writer::new(buffer), vec![0, 24, 28]);
+    let (mut writer, mut headers) = (Writer::new(buffer), HEADER_FIELDS.to_vec());
     let flags = PUSHES | ENDS_PUSH;
-    *writer.value() = RequestHeader { sequence, samples: 1, loss: 0.0, flags, sections: 3 };
+    *writer.value() = RequestHeader { sequence, samples: 1, flags, sections: 3, ..RequestHeader::default() };
     for verb in [Verb::Push, Verb::Assign, Verb::Pull] {
         let (table, count) = (random.random_range(0..DIMS.len()), random.random_range(0..6));
         headers.extend([0, 4, 8].map(|field| writer.len() + field));
@@ -59,12 +67,12 @@ fn damage(buffer: &mut [u8], len: usize, headers: &[usize], random: &mut SmallRn
 
 /// Sends a piece, damaged unless it is the first, and waits for the reply.
 fn exchange(mailbox: &mut Mailbox, random: &mut SmallRng) -> Result<(), farpull_transport::Error> {
-    let (mut batch, mut destination) = (mailbox.idle.pop().unwrap(), mailbox.destination());
+    let (mut batch, destination) = (mailbox.idle.pop().unwrap(), mailbox.destination());
     batch.clear();
     let (len, headers) = write_piece(batch.buffer_mut(), mailbox.sent, random);
     let len = if mailbox.sent == 0 { len } else { damage(batch.buffer_mut(), len, &headers, random) };
-    destination.append(&mut batch, len, Some(0..len))?;
-    mailbox.send(batch, destination)?;
+    destination.write(&mut batch, 0, Some(0..len))?;
+    mailbox.send(batch, len)?;
     mailbox.idle.push(mailbox.connection.wait_completed(PATIENCE)?);
     let began = Instant::now();
     while !mailbox.has_piece() {

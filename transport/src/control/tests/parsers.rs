@@ -119,7 +119,8 @@ fn a_damaged_message_is_taken_whole_refused_or_awaited() {
         // An introduction with one address.
         encoded(&(1u64, 2u64, 0u8, 64u64, 1u64 << 20, vec![std::net::IpAddr::from([127, 0, 0, 1])])),
     ];
-    let parsers: [fn(&mut Vec<u8>) -> std::io::Result<bool>; 3] = [
+    type Parser = fn(&mut Vec<u8>) -> std::io::Result<bool>;
+    let parsers: [Parser; 3] = [
         |bytes| Ok(take_message::<Control>(bytes)?.is_some()),
         |bytes| Ok(take_message::<Purpose>(bytes)?.is_some()),
         |bytes| Ok(take_message::<Introduction>(bytes)?.is_some()),
