@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::memory::Memory;
-use crate::{Error, Region, Remote};
+use crate::{DeviceRegion, Error, Region, Remote};
 
 const HINTS: usize = 64;
 
@@ -15,6 +15,8 @@ pub enum Span<'a> {
     Buffer(Range<usize>),
     /// Bytes of a region, sent from where they lie. Leave them unchanged until the batch completes.
     Region(&'a Region, Range<usize>),
+    /// Bytes on a GPU, likewise.
+    Device(&'a DeviceRegion, Range<usize>),
 }
 
 impl From<Range<usize>> for Span<'_> {
@@ -69,6 +71,7 @@ struct Contents {
     notice: Option<u16>,
     notice_number: u64,
     tag: u64,
+    names_device: bool,
 }
 
 // SAFETY: the pointers lead into `memories`, which any thread may use, and the buffer is this batch's alone.
@@ -100,6 +103,7 @@ impl Batch {
             notice: None,
             notice_number: 0,
             tag: 0,
+            names_device: false,
         };
         (0..count).map(|index| Self(Box::new(batch(index)))).collect()
     }
@@ -161,6 +165,7 @@ impl Batch {
         contents.memories.truncate(1);
         contents.connection = None;
         contents.notice = None;
+        contents.names_device = false;
     }
 
     /// The number given to [`set_tag`](Self::set_tag).
@@ -221,6 +226,23 @@ impl Batch {
     }
 
     #[inline]
+    pub(crate) fn names_device(&self) -> bool {
+        self.0.names_device
+    }
+
+    /// Copies the bytes that it names on a GPU to their stand-in, at which its segments point.
+    pub(crate) fn fetch_from_device(&self) -> Result<(), String> {
+        for segment in &self.0.segments {
+            let Memory { device: Some(device), mapping, .. } = &**self.memory(segment) else { continue };
+            let mut bytes = vec![0; segment.len];
+            device.read(segment.start.addr() - mapping.as_ptr().addr(), &mut bytes)?;
+            // SAFETY: the segment lies in the stand-in, to which there is never a reference.
+            unsafe { bytes.as_ptr().copy_to_nonoverlapping(segment.start, segment.len) };
+        }
+        Ok(())
+    }
+
+    #[inline]
     pub(crate) fn notice(&self) -> Option<u16> {
         self.0.notice
     }
@@ -253,6 +275,10 @@ impl Contents {
                 Span::Region(region, range) => {
                     let memory = &region.offered.memory;
                     (memory.mapping.as_ptr(), region.len(), self.retain(memory), range)
+                }
+                Span::Device(DeviceRegion { memory, .. }, range) => {
+                    self.names_device = true;
+                    (memory.mapping.as_ptr(), memory.mapping.len(), self.retain(memory), range)
                 }
             };
             let len = range.end.wrapping_sub(range.start);

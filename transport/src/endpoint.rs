@@ -11,7 +11,9 @@ use crate::error::explain;
 use crate::fork::Origin;
 use crate::memory::{Access, Mapping, Memory, Offered, Registry};
 use crate::rdma::Fabric;
-use crate::{Batch, Config, Connection, Error, Inbox, Listener, Region, Transport};
+use crate::{
+    Batch, Config, Connection, DeviceMemory, DeviceRegion, Error, Inbox, Listener, Region, Transport,
+};
 
 const CACHE_LINE_BYTES: usize = 64;
 
@@ -89,6 +91,19 @@ impl Endpoint {
     /// Makes memory that peers can write and read.
     pub fn inbox(&self, bytes: usize) -> Result<Inbox, Error> {
         self.offer(bytes, Access::ReadWrite).map(Inbox)
+    }
+
+    /// Lets the NICs send from a GPU's memory: by dma-buf, or else by nvidia-peermem. It proves the way with a
+    /// transfer from the memory's first page, which it overwrites. After an error, copy through the host.
+    pub fn device_region(&self, device: Arc<dyn DeviceMemory>) -> Result<DeviceRegion, Error> {
+        self.origin().check()?;
+        let (fabric, bytes) = (self.context.fabric().map_err(Error::Rdma)?, device.bytes());
+        let mapping =
+            Mapping::private(bytes).map_err(|error| Error::Memory { bytes, cause: explain(&error) })?;
+        let (registration, path) = fabric.register_device(&*device).map_err(Error::Rdma)?;
+        let mut memory = Memory::new(mapping, Some(registration), Access::Local);
+        memory.device = Some(device);
+        Ok(DeviceRegion { memory: Arc::new(memory), path })
     }
 
     /// Makes an empty batch with a buffer of `bytes`. Registration is slow: reuse batches.

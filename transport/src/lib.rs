@@ -56,7 +56,9 @@ pub use connection::Connection;
 pub use control::Listener;
 pub use endpoint::Endpoint;
 pub use error::Error;
-pub use memory::{Inbox, Pages, Region, Remote, RemoteKey, View, Window};
+pub use memory::{
+    DeviceMemory, DeviceRegion, GpuDirect, Inbox, Pages, Region, Remote, RemoteKey, View, Window,
+};
 #[cfg(feature = "simulated-nic")]
 #[doc(hidden)]
 pub use rdma::simulated;

@@ -100,6 +100,8 @@ pub(crate) struct Traffic {
     pub(crate) peer_taken: u64,
     /// Notices delivered to us.
     pub(crate) received: u64,
+    /// Whether pending batches may name bytes on a GPU that have not been fetched.
+    owes_fetch: bool,
     batches_completed: u64,
     notices_posted: u64,
     notices_completed: u64,
@@ -116,6 +118,7 @@ impl Traffic {
             taken: 0,
             peer_taken: 0,
             received: 0,
+            owes_fetch: false,
             batches_completed: 0,
             notices_posted: 0,
             notices_completed: 0,
@@ -127,7 +130,17 @@ impl Traffic {
     pub(crate) fn post(&mut self, mut batch: Batch) {
         batch.set_notice_number(self.notices_posted);
         self.notices_posted += u64::from(batch.notice().is_some());
+        self.owes_fetch |= batch.names_device();
         self.pending.push_back(batch);
+    }
+
+    /// A link that cannot reach a GPU calls this before it starts on a batch.
+    #[inline]
+    pub(crate) fn fetch_from_devices(&mut self) -> Result<(), LinkError> {
+        if !std::mem::take(&mut self.owes_fetch) {
+            return Ok(());
+        }
+        self.pending.iter().try_for_each(Batch::fetch_from_device).map_err(LinkError::Refused)
     }
 
     /// Whether the peer has room for this batch's notice.

@@ -224,6 +224,7 @@ impl Link for ShmLink {
     }
 
     fn submit(&mut self, traffic: &mut Traffic) -> Result<(), LinkError> {
+        traffic.fetch_from_devices()?;
         while let Some(batch) = traffic.pending.front() {
             if !traffic.has_credit(batch) {
                 let credits = self.our_page().credits.0.load(Ordering::Acquire);

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::io::Write;
+use std::os::fd::AsRawFd;
 
 use libc::{PROT_NONE, PROT_READ, PROT_WRITE};
 
@@ -79,6 +81,21 @@ impl Memory {
         unsafe {
             libc::munmap((held.pages - GUARD_BYTES) as *mut c_void, held.pages_bytes + 2 * GUARD_BYTES)
         };
+    }
+
+    /// Backs the allocation that holds `address` by an empty `file`, whose name then shows among the mappings.
+    pub(crate) fn move_to_file(&self, address: usize, mut file: std::fs::File) {
+        let held = self.holder(address, 1).expect("the caller checked the address");
+        let (pages, len) = (held.pages as *mut c_void, held.pages_bytes);
+        held.protect(PROT_READ);
+        // SAFETY: the pages are open, and nothing runs.
+        file.write_all(unsafe { std::slice::from_raw_parts(pages.cast(), len) })
+            .expect("the file takes a write");
+        // SAFETY: this replaces our own pages with a copy of them.
+        let mapped = unsafe {
+            libc::mmap(pages, len, PROT_NONE, libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd(), 0)
+        };
+        require!(mapped == pages, "mmap: {}", std::io::Error::last_os_error());
     }
 
     fn holder(&self, address: usize, bytes: usize) -> Option<&Allocation> {

@@ -46,6 +46,13 @@ pub struct Span<'a, T> {
     buffer: PhantomData<&'a ()>,
 }
 
+impl<'a, T> Span<'a, T> {
+    /// The same part, as bytes.
+    pub fn as_bytes(self) -> Span<'a, u8> {
+        Span { start: self.start.cast(), len: self.len * size_of::<T>(), buffer: PhantomData }
+    }
+}
+
 /// Values on a GPU, arbitrary until written. The allocation is a plain one, which a NIC can register.
 ///
 /// Dropping it waits for all work on the device.

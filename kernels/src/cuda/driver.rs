@@ -69,6 +69,7 @@ entry_points! {
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuMemFreeHost(*mut c_void);
     cuMemFree_v2(CUdeviceptr);
+    cuMemGetHandleForAddressRange(*mut c_void, CUdeviceptr, usize, sys::CUmemRangeHandleType, u64);
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
     cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
@@ -78,6 +79,7 @@ entry_points! {
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleUnload(CUmodule);
+    cuPointerSetAttribute(*const c_void, sys::CUpointer_attribute, CUdeviceptr);
     cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
     cuStreamCreate(*mut CUstream, c_uint);
     cuStreamDestroy_v2(CUstream);

@@ -5,8 +5,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use farpull_kernels::cuda::{self, Device, DeviceInfo};
+use farpull_transport::{Endpoint, Transport};
 
-use super::{ShardConfig, gpu};
+use super::ShardConfig;
+use super::gpu::{self, Outbox};
 use crate::Error;
 
 /// Where a table's index, rows and optimizer state lie, and what works on them.
@@ -66,6 +68,34 @@ impl Devices {
             ShardDevice::Cpu => None,
             ShardDevice::Cuda(index) => Some(&self.gpus[index]),
         }
+    }
+
+    /// The outboxes for a worker that has joined. `told` has the lines of the log so far: each is said once.
+    pub(super) fn outboxes(
+        &self,
+        endpoint: &Endpoint,
+        transport: Transport,
+        told: &mut BTreeSet<String>,
+    ) -> Vec<Outbox> {
+        let open = |(index, device)| {
+            let outbox = (transport == Transport::Rdma).then(|| Outbox::new(device, endpoint));
+            let line = match &outbox {
+                Some(Ok(outbox)) => {
+                    format!("rows leave cuda:{index} by GPUDirect, with {}", outbox.region.path())
+                }
+                Some(Err(cause)) => format!("rows leave cuda:{index} through pinned host memory: {cause}"),
+                None => {
+                    format!("rows leave cuda:{index} through pinned host memory for workers on {transport}")
+                }
+            };
+            match (told.insert(line.clone()), &outbox) {
+                (true, Some(Err(_))) => tracing::warn!("{line}"),
+                (true, _) => tracing::info!("{line}"),
+                (false, _) => {}
+            }
+            outbox?.ok()
+        };
+        self.gpus.iter().filter_map(open).collect()
     }
 
     /// The tables that have a device of their own.

@@ -2,6 +2,7 @@
 
 use farpull_transport::Batch;
 
+use super::gpu::Outbox;
 use super::placed::Placed;
 use crate::Error;
 
@@ -40,10 +41,11 @@ impl Held {
     pub(super) fn release(
         &mut self,
         tables: &mut [Placed],
+        outboxes: &[Outbox],
     ) -> Result<impl Iterator<Item = (Batch, usize)> + use<'_>, Error> {
         for &number in &self.tables {
             if let Placed::Gpu(table) = &mut tables[number] {
-                table.launch_pulls()?;
+                table.launch_pulls(Outbox::beside(table, outboxes))?;
             }
         }
         for number in self.tables.drain(..) {

@@ -15,7 +15,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -112,6 +112,8 @@ struct Roll {
     /// Pairs of rank and thread.
     joined: HashSet<(usize, usize)>,
     owners: Vec<OwnerThread>,
+    /// What has been said of how rows leave the GPUs.
+    told: BTreeSet<String>,
 }
 
 impl Shard {
@@ -204,9 +206,10 @@ impl Shard {
                 return Err(error);
             }
         };
+        let outboxes = self.devices.outboxes(&self.endpoint, connection.transport(), &mut roll.told);
         let mailbox = Mailbox::new(connection, inbox, batches, &hello.inbox);
         roll.joined.insert((hello.rank, hello.thread));
-        roll.owners[hello.thread].tell(Ok(Member::new(hello.rank, mailbox, hello.step_timeout)));
+        roll.owners[hello.thread].tell(Ok(Member::new(hello.rank, mailbox, hello.step_timeout, outboxes)));
         Ok(())
     }
 

@@ -3,8 +3,9 @@
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use farpull_transport::{Connection, Error as TransportError, Waiter};
+use farpull_transport::{Connection, Error as TransportError, Transport, Waiter};
 
+use super::gpu::Outbox;
 use super::held::Held;
 use super::placed::Placed;
 use super::reply::Reply;
@@ -27,11 +28,24 @@ pub(super) struct Member {
     /// The last round in which it ended a push. Its reply waits until that round is published.
     pushed_round: Option<u64>,
     keys_told: usize,
+    /// One for each GPU that the NIC reaches, if the worker came by RDMA.
+    outboxes: Vec<Outbox>,
+    /// Whether the held replies use them: the connection may have left RDMA since.
+    uses_outboxes: bool,
 }
 
 impl Member {
-    pub(super) fn new(rank: usize, mailbox: Mailbox, step_timeout: Duration) -> Self {
-        Self { rank, mailbox, step_timeout, owes_reply: false, pushed_round: None, keys_told: 0 }
+    pub(super) fn new(rank: usize, mailbox: Mailbox, step_timeout: Duration, outboxes: Vec<Outbox>) -> Self {
+        Self {
+            rank,
+            mailbox,
+            step_timeout,
+            owes_reply: false,
+            pushed_round: None,
+            keys_told: 0,
+            outboxes,
+            uses_outboxes: false,
+        }
     }
 
     fn broke_protocol(&self, cause: impl Into<String>) -> Error {
@@ -179,11 +193,15 @@ impl Owner {
 
     /// Serves a member's oldest piece. If its reply waits for a GPU, all that have arrived share that wait.
     fn serve_pieces(&mut self, position: usize) -> Result<bool, Fault> {
+        let member = &mut self.members[position];
+        member.uses_outboxes =
+            !member.outboxes.is_empty() && member.mailbox.connection.transport() == Transport::Rdma;
         let worked = self.serve_piece(position)?;
         if self.held.is_waiting() {
             while self.serve_piece(position)? {}
             let member = &mut self.members[position];
-            for (batch, len) in self.held.release(&mut self.store.tables).map_err(Fault::Fatal)? {
+            let outboxes = if member.uses_outboxes { &member.outboxes[..] } else { &[] };
+            for (batch, len) in self.held.release(&mut self.store.tables, outboxes).map_err(Fault::Fatal)? {
                 member.mailbox.send(batch, len).map_err(|cause| Fault::Fatal(member.failed(cause)))?;
             }
         }
@@ -257,7 +275,12 @@ impl Owner {
                 Placed::Cpu(table) => reply.add_rows(table, section.ids, &mut self.slots)?,
                 Placed::Gpu(table) => {
                     let rows = reply.add_room(section.ids.len(), table.declaration.spec.dim)?;
-                    table.ask(section.ids, self.held.len(), rows.start).map_err(Fault::Fatal)?;
+                    let start = match Outbox::beside(table, &member.outboxes).filter(|_| member.uses_outboxes)
+                    {
+                        Some(outbox) => reply.send_from(&outbox.region, rows)?,
+                        None => rows.start,
+                    };
+                    table.ask(section.ids, self.held.len(), start).map_err(Fault::Fatal)?;
                     self.held.wait_for(section.table);
                 }
             }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use farpull_kernels::cpu;
-use farpull_transport::{Batch, Span, Window};
+use farpull_transport::{Batch, DeviceRegion, Span, Window};
 
 use super::table::Table;
 use crate::index::ABSENT;
@@ -74,6 +74,18 @@ impl<'a> Reply<'a> {
         let (slots_start, rows) = self.lay_out(count, dim * size_of::<f32>())?;
         Writer::new(&mut self.batch.buffer_mut()[slots_start..]).slice(count).fill(ABSENT);
         Ok(rows)
+    }
+
+    /// Fills that room from the same place in `outbox` instead, and returns where it starts there.
+    pub(super) fn send_from(
+        &mut self,
+        outbox: &DeviceRegion,
+        rows: Range<usize>,
+    ) -> Result<usize, Malformed> {
+        self.send_staged_before(rows.clone())?;
+        let start = self.destination.offset(rows.start);
+        let span = Span::Device(outbox, start..start + rows.len());
+        self.destination.write(self.batch, rows.start, Some(span)).map(|()| start).map_err(|_| SMALL_INBOX)
     }
 
     /// Where the slots of a section start, and where its rows lie.

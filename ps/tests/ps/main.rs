@@ -3,6 +3,8 @@
 mod allocation;
 mod failures;
 mod gpu;
+#[cfg(feature = "simulated-nic")]
+mod gpu_direct;
 mod one_sided;
 #[cfg(feature = "simulated-nic")]
 mod simulated;

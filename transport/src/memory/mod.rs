@@ -1,5 +1,6 @@
 //! Memory that transfers can reach, and the keys that name it.
 
+mod device;
 mod key;
 mod mapping;
 mod region;
@@ -11,6 +12,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
 
+pub use device::{DeviceMemory, DeviceRegion, GpuDirect};
 pub use key::{Remote, RemoteKey};
 pub(crate) use mapping::{Mapping, PeerMapping};
 pub use region::{Inbox, Pages, Region};
@@ -36,6 +38,9 @@ pub(crate) struct Memory {
     #[cfg_attr(not(feature = "rdma"), expect(dead_code))]
     pub(crate) registration: Option<Registration>,
     pub(crate) mapping: Mapping,
+    /// If the bytes are a GPU's, the registration is of those. The mapping then only stands in for them, and is
+    /// filled for links that cannot reach a GPU.
+    pub(crate) device: Option<Arc<dyn DeviceMemory>>,
     pub(crate) key: RemoteKey,
     /// Counts this process's memories.
     pub(crate) number: usize,
@@ -50,6 +55,7 @@ impl Memory {
         Self {
             registration,
             mapping,
+            device: None,
             key,
             number: NEXT_NUMBER.fetch_add(1, Relaxed),
             revoked: AtomicBool::new(false),

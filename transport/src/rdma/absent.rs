@@ -8,6 +8,7 @@ use super::inventory::Inventory;
 use crate::control::{Channel, Role, Setback};
 use crate::link::Link;
 use crate::memory::{Access, Mapping, RAILS_MAX};
+use crate::{DeviceMemory, GpuDirect};
 
 pub(super) const NOT_BUILT: &str = "this build has no RDMA support; build it with `--features rdma`";
 
@@ -38,6 +39,13 @@ impl Fabric {
 
     /// The registration must be dropped before the mapping.
     pub(crate) fn register(self: &Arc<Self>, _: &Mapping, _: Access) -> Result<Registration, String> {
+        match **self {}
+    }
+
+    pub(crate) fn register_device(
+        self: &Arc<Self>,
+        _: &dyn DeviceMemory,
+    ) -> Result<(Registration, GpuDirect), String> {
         match **self {}
     }
 }

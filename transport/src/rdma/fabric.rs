@@ -195,7 +195,7 @@ fn nearest_rails(ports: Vec<(Arc<Device>, u8)>, place: &Placement) -> Vec<Rail> 
 }
 
 impl Keys {
-    fn register(
+    pub(super) fn register(
         rails: &[Rail],
         mapping: &Mapping,
         access: Access,
@@ -213,16 +213,21 @@ impl Keys {
                     | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE
             }
         };
-        let mut keys = Self::default();
         // No operation can name memory of no length, and no device would register it.
-        for (index, rail) in rails.iter().enumerate().filter(|_| mapping.len() > 0) {
+        let rails = if mapping.len() > 0 { rails } else { &[] };
+        Self::on_each_device(rails, |device| {
+            MemoryRegion::register(device, mapping, flags, settings.relaxed_ordering)
+        })
+    }
+
+    pub(super) fn on_each_device(
+        rails: &[Rail],
+        register: impl Fn(&Arc<Device>) -> Result<MemoryRegion, String>,
+    ) -> Result<Self, String> {
+        let mut keys = Self::default();
+        for (index, rail) in rails.iter().enumerate() {
             if index == 0 || !Arc::ptr_eq(&rail.device, &rails[index - 1].device) {
-                keys.regions.push(MemoryRegion::register(
-                    &rail.device,
-                    mapping,
-                    flags,
-                    settings.relaxed_ordering,
-                )?);
+                keys.regions.push(register(&rail.device)?);
             }
             let region = &keys.regions[keys.regions.len() - 1];
             (keys.local[index], keys.remote[index]) = (region.local_key, region.remote_key);

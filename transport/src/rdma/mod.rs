@@ -4,6 +4,8 @@
 mod absent;
 #[cfg(feature = "rdma")]
 mod fabric;
+#[cfg(feature = "rdma")]
+mod gpu_direct;
 pub mod inventory;
 #[cfg(feature = "rdma")]
 mod link;

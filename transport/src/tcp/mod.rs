@@ -243,6 +243,7 @@ impl Link for TcpLink {
     }
 
     fn submit(&mut self, traffic: &mut Traffic) -> Result<(), LinkError> {
+        traffic.fetch_from_devices()?;
         loop {
             self.queue_replies(traffic);
             while self.outgoing.has_room()

@@ -9,6 +9,7 @@ use crate::{DEVICE_NAME, fault, require};
 const MULTIPROCESSOR_COUNT: u32 = 16;
 const CAPABILITY_MAJOR: u32 = 75;
 const CAPABILITY_MINOR: u32 = 76;
+const DMA_BUF_SUPPORTED: u32 = 124;
 
 fn checked(device: i32) -> usize {
     let machine = machine();
@@ -71,6 +72,7 @@ extern "C" fn cuDeviceGetAttribute(out: Out<i32>, attribute: u32, device: i32) -
         MULTIPROCESSOR_COUNT => 2,
         CAPABILITY_MAJOR => setting("CAPABILITY", 90) / 10,
         CAPABILITY_MINOR => setting("CAPABILITY", 90) % 10,
+        DMA_BUF_SUPPORTED => setting("DMA_BUF", 1),
         _ => fault!("attribute {attribute} is not modelled"),
     };
     give(out, value as i32)

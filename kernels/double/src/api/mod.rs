@@ -5,6 +5,7 @@
 
 mod cublas;
 mod device;
+mod export;
 mod memory;
 mod work;
 

@@ -3,12 +3,14 @@
 //! A wait for the device costs as much as moving several pieces. So a step's gradients go up together, and so
 //! do the ids of all the pieces that a worker has waiting.
 
+mod outbox;
 mod pulls;
 
 use std::sync::Arc;
 
 use farpull_kernels::cuda::{self, Buffer, Device, Pinned, Span, TableShape};
 
+pub(super) use self::outbox::Outbox;
 use self::pulls::Pulls;
 use super::budget::Budget;
 use super::table::{PAGE_BYTES, Update, digest};

@@ -3,7 +3,7 @@
 use farpull_kernels::cuda::{self, Device, Pinned};
 use farpull_transport::Batch;
 
-use super::GpuTable;
+use super::{GpuTable, Outbox};
 use crate::Error;
 use crate::wire::{PIECE_BYTES, PIECES_IN_FLIGHT};
 
@@ -14,7 +14,7 @@ pub(super) struct Pulls {
     sections: Vec<Section>,
 }
 
-/// Where some rows belong: in which of the held replies, and at which byte.
+/// Where some rows belong: in which of the held replies, and at which byte of it, or of the outbox.
 struct Section {
     reply: usize,
     start: usize,
@@ -40,16 +40,28 @@ impl GpuTable {
         copied.map_err(|error| self.failed(&error))
     }
 
-    /// Queues the gather of all that was asked for.
-    pub(in crate::shard) fn launch_pulls(&mut self) -> Result<(), Error> {
-        let (table, ids, rows) = self.batch.parts(self.pulls.count);
-        let queued = self.pulls.ids.upload(table.stream(), 0, ids).and_then(|()| table.gather(ids, rows));
-        let queued = queued.and_then(|()| self.pulls.rows.download(table.stream(), 0, rows));
-        queued.map_err(|error| self.failed(&error))
+    /// Queues the gather of all that was asked for: into `outbox` if there is one, or else to the host.
+    pub(in crate::shard) fn launch_pulls(&mut self, outbox: Option<&Outbox>) -> Result<(), Error> {
+        self.queue_pulls(outbox).map_err(|error| self.failed(&error))
     }
 
-    /// Waits for that gather, and puts its rows in the replies.
+    fn queue_pulls(&mut self, outbox: Option<&Outbox>) -> cuda::Result<()> {
+        let (table, ids, rows) = self.batch.parts(std::mem::take(&mut self.pulls.count));
+        self.pulls.ids.upload(table.stream(), 0, ids)?;
+        table.gather(ids, rows)?;
+        let Some(outbox) = outbox else { return self.pulls.rows.download(table.stream(), 0, rows) };
+        let mut first = 0;
+        for Section { start, bytes, .. } in self.pulls.sections.drain(..) {
+            let rows = self.batch.values.span(first..first + bytes / size_of::<f32>());
+            self.batch.table.stream().copy(rows.as_bytes(), outbox.pages().span(start..start + bytes))?;
+            first += bytes / size_of::<f32>();
+        }
+        Ok(())
+    }
+
+    /// Waits for that gather, and puts in the replies any rows that came to the host.
     pub(in crate::shard) fn finish_pulls(&mut self, replies: &mut [Batch]) -> Result<(), Error> {
+        self.batch.table.stream().synchronize().map_err(|error| self.failed(&error))?;
         let mut rows: &[u8] = match self.pulls.rows.values() {
             Ok(rows) => bytemuck::cast_slice(rows),
             Err(error) => return Err(self.failed(&error)),
@@ -58,7 +70,6 @@ impl GpuTable {
             replies[reply].buffer_mut()[start..][..bytes].copy_from_slice(&rows[..bytes]);
             rows = &rows[bytes..];
         }
-        self.pulls.count = 0;
         Ok(())
     }
 }

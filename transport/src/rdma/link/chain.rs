@@ -120,6 +120,12 @@ impl Chain {
         self.requests[self.len - 1].send_flags |= flag.0;
     }
 
+    /// The CPU copies what is inline, and cannot read a GPU's memory.
+    #[inline]
+    pub(super) fn forbid_inline_last(&mut self) {
+        self.requests[self.len - 1].send_flags &= !ibv_send_flags::IBV_SEND_INLINE.0;
+    }
+
     /// Posts and empties a chain that has requests. Returns how many are live, which on failure is not all.
     ///
     /// # Safety

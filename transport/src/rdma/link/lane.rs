@@ -145,6 +145,20 @@ impl Lane {
     /// Proves the path with a real write, and waits for it.
     pub(crate) fn probe(&mut self) -> Result<(), String> {
         self.stage_between_probe_pages(Verb::Write, PROBE_BYTES.min(self.message_bytes_max as u32));
+        self.await_probe()
+    }
+
+    /// Writes from a GPU to the peer's probe page, and waits until that is in memory.
+    pub(crate) fn probe_from_device(&mut self, addr: u64, lkey: u32, length: u32) -> Result<(), String> {
+        let (address, key) = self.peer_page;
+        self.chain
+            .push(Target { verb: Verb::Write, address, key }, [ibv_sge { addr, length, lkey }].into_iter());
+        self.chain.forbid_inline_last();
+        self.stage_between_probe_pages(Verb::Read, 1);
+        self.await_probe()
+    }
+
+    fn await_probe(&mut self) -> Result<(), String> {
         let timeout = self.fabric.settings.completion_timeout().clamp(PROBE_TIMEOUT_MIN, PROBE_TIMEOUT_MAX);
         let deadline = Instant::now() + timeout;
         let outcome = self.ring().and_then(|()| self.collect_until(deadline, |_| Ok(())));

@@ -75,7 +75,7 @@ impl Cursor {
             };
             let length = room.min((segment.len - self.segment_offset) as u64);
             let entry = ibv_sge {
-                addr: segment.start as u64 + self.segment_offset as u64,
+                addr: address(batch, segment) + self.segment_offset as u64,
                 length: length as u32,
                 lkey,
             };
@@ -87,6 +87,9 @@ impl Cursor {
             Some(entry)
         });
         let bytes = lane.chain.push(target, list);
+        if batch.names_device() {
+            lane.chain.forbid_inline_last();
+        }
         if let Some(segment) = unusable {
             return Err(explain_unusable(batch, segment));
         }
@@ -113,6 +116,9 @@ fn stage_run<const READS: bool>(
     remotes: &[RemoteKey],
     lane: &mut Lane,
 ) -> usize {
+    if batch.names_device() {
+        return 0;
+    }
     let verb = if READS { Verb::Read } else { Verb::Write };
     let segments = batch.segments_from(&operations[0]);
     let Some(lkey) = local_key(batch, &segments[0], &lane.fabric, lane.rail) else { return 0 };
@@ -138,6 +144,13 @@ fn target(operation: &Operation, remotes: &[RemoteKey], peer_rail: usize) -> Opt
         address: base.wrapping_add(operation.offset),
         key: *keys.get(peer_rail)?,
     })
+}
+
+/// Where the NIC finds a segment: not in its stand-in, if it lies on a GPU.
+#[inline]
+fn address(batch: &Batch, segment: &Segment) -> u64 {
+    let (memory, start) = (batch.memory(segment), segment.start as u64);
+    memory.device.as_ref().map_or(start, |device| device.address() + (start - memory.mapping.as_ptr() as u64))
 }
 
 #[inline]

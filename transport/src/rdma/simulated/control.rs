@@ -47,6 +47,7 @@ pub(super) static CALLS: Calls = Calls {
     query_qp,
     destroy_qp,
     reg_mr_iova2: Some(reg_mr_iova2),
+    reg_dmabuf_mr: Some(reg_dmabuf_mr),
     query_gid_ex: Some(query_gid_ex),
 };
 
@@ -255,7 +256,14 @@ entry_points! {
             if address != start as u64 {
                 return Err(world.violation("a region's remote address is not its own"));
             }
-            let id = world.register(context, address, length as u64, access)?;
+            let id = world.register_address(context, address, length as u64, access)?;
+            Ok((id, ibv_mr { lkey: id << 1, rkey: id << 1 | 1, ..Zeroed::zeroed() }))
+        })
+    }
+
+    fn reg_dmabuf_mr(domain: ibv_pd, offset: u64, length: usize, address: u64, fd: c_int, access: c_int) -> *mut ibv_mr {
+        domain.create(|world, context, _| {
+            let id = world.register_dma_buf(context, fd, (address - offset, length as u64), access as u32)?;
             Ok((id, ibv_mr { lkey: id << 1, rkey: id << 1 | 1, ..Zeroed::zeroed() }))
         })
     }

@@ -7,6 +7,7 @@
 
 mod control;
 mod data;
+mod gpu;
 mod idle;
 mod queues;
 mod transitions;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 use rdma_sys::ibv_device;
 
+pub use self::gpu::{GpuSpec, Reach};
 pub use self::idle::BareLoop;
 use self::world::{Shared, World};
 use super::plan::gid::GidKind;
@@ -118,6 +120,8 @@ pub struct HostSpec {
     pub inline_bytes_max: u32,
     /// Completes every request at once and moves nothing, to measure the cost of the code above.
     pub does_nothing: bool,
+    /// How its NICs reach its GPUs, if it has any.
+    pub gpu: Option<GpuSpec>,
 }
 
 impl Default for HostSpec {
@@ -128,6 +132,7 @@ impl Default for HostSpec {
             memlock_bytes: None,
             inline_bytes_max: 828,
             does_nothing: false,
+            gpu: None,
         }
     }
 }
@@ -170,6 +175,11 @@ impl SimulatedNetwork {
     /// How many injected faults have yet to strike.
     pub fn faults_pending(&self) -> usize {
         self.world().faults.len()
+    }
+
+    /// Bytes that NICs have read from GPU memory that was registered in one way.
+    pub fn bytes_from_gpus(&self, path: crate::GpuDirect) -> u64 {
+        self.world().bytes_from_gpus[path as usize].get()
     }
 
     /// Every breach of the hardware's rules so far.

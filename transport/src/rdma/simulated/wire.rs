@@ -13,9 +13,9 @@ use rdma_sys::{
     ibv_wc_flags, ibv_wc_opcode,
 };
 
-use super::Fault;
 use super::queues::is_mapped;
 use super::world::{Id, World};
+use super::{Fault, Reach, gpu};
 
 const CACHE_LINE_BYTES: u64 = 64;
 const RELAXED_ORDERING: u32 = 1 << 20;
@@ -104,16 +104,26 @@ impl Request {
     }
 
     /// Copies one piece between the local list and the remote range, both already checked.
-    fn copy(&self, piece: &Range<u64>) {
-        let inline = self.inline.iter().map(|bytes| (bytes.as_ptr() as u64, bytes.len() as u64));
+    fn copy(&self, piece: &Range<u64>, world: &World) {
+        let inline = self.inline.iter().map(|bytes| (bytes.as_ptr() as u64, bytes.len() as u64, None));
+        let listed =
+            |entry: &ibv_sge| (entry.addr, entry.length.into(), world.gpu_regions.get(&(entry.lkey >> 1)));
         let mut offset = 0;
-        for (address, length) in inline.chain(self.list.iter().map(|entry| (entry.addr, entry.length.into())))
-        {
+        for (address, length, on_gpu) in inline.chain(self.list.iter().map(listed)) {
             let (start, end) = (piece.start.max(offset), piece.end.min(offset + length));
             if start < end {
                 let (local, remote) =
                     ((address + start - offset) as *mut u8, (self.remote_address + start) as *mut u8);
                 let (from, to) = if self.is_read() { (remote, local) } else { (local, remote) };
+                let mut bytes = Vec::new();
+                if let Some(&(path, reach)) = on_gpu {
+                    bytes.resize((end - start) as usize, 0xff);
+                    if reach == Reach::Works {
+                        gpu::read(from as u64, &mut bytes);
+                    }
+                    world.bytes_from_gpus[path as usize].update(|sum| sum + end - start);
+                }
+                let from = if on_gpu.is_some() { bytes.as_ptr() } else { from };
                 // SAFETY: both ranges lie in registered memory that is mapped, and the lock keeps it registered.
                 unsafe { std::ptr::copy(from, to, (end - start) as usize) };
             }
@@ -285,7 +295,7 @@ impl World {
                 self.violation("memory was unmapped under the NIC");
                 return Err(status::IBV_WC_LOC_PROT_ERR);
             }
-            request.copy(&piece);
+            request.copy(&piece, self);
         }
         let port = self.queue_pair(id).port;
         self.ports[port].bytes_moved += piece.end - piece.start;

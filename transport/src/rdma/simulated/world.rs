@@ -1,5 +1,6 @@
 //! The state of a simulated network, behind one lock.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::c_int;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -12,7 +13,8 @@ use rdma_sys::ibv_event_type;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::queues::{CompletionQueue, QueuePair};
-use super::{Fault, HostSpec, RailSpec};
+use super::{Fault, HostSpec, RailSpec, Reach};
+use crate::GpuDirect;
 use crate::rdma::plan::gid::GidKind;
 
 /// Names a context, channel, queue or region. Never reused.
@@ -29,6 +31,9 @@ pub(super) struct World {
     pub(super) ports: Vec<Port>,
     pub(super) contexts: HashMap<Id, Context>,
     pub(super) regions: HashMap<Id, Region>,
+    /// The regions that are on a GPU, and the bytes read from those of each kind.
+    pub(super) gpu_regions: HashMap<Id, (GpuDirect, Reach)>,
+    pub(super) bytes_from_gpus: [Cell<u64>; 2],
     pub(super) channels: HashMap<Id, Mailbox<Id>>,
     pub(super) completion_queues: HashMap<Id, CompletionQueue>,
     pub(super) queue_pairs: BTreeMap<Id, QueuePair>,
@@ -116,6 +121,8 @@ impl Shared {
             ports: Vec::new(),
             contexts: HashMap::new(),
             regions: HashMap::new(),
+            gpu_regions: HashMap::new(),
+            bytes_from_gpus: Default::default(),
             channels: HashMap::new(),
             completion_queues: HashMap::new(),
             queue_pairs: BTreeMap::new(),

@@ -88,6 +88,7 @@ calls! {
     }
     optional {
         reg_mr_iova2 = b"ibv_reg_mr_iova2": fn(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        reg_dmabuf_mr = b"ibv_reg_dmabuf_mr": fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
         query_gid_ex = b"_ibv_query_gid_ex": fn(*mut ibv_context, u32, u32, *mut RawGidEntry, u32, usize) -> c_int;
     }
 }

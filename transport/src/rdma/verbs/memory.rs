@@ -1,10 +1,12 @@
 //! A registration of memory with one device.
 
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use rdma_sys::{ibv_access_flags, ibv_mr};
 
 use super::{Device, Handle, check};
+use crate::DeviceMemory;
 use crate::memory::Mapping;
 
 /// `IBV_ACCESS_RELAXED_ORDERING`. Kernels and devices that lack it ignore it.
@@ -43,9 +45,36 @@ impl MemoryRegion {
         let raw = raw.map_err(|error| {
             format!("{} {}", device.name, device.host.memlock().explain(len as u64, &error))
         })?;
+        Ok(Self::new(device, raw))
+    }
+
+    /// Registers a GPU's memory at its own address, for no peer. With no dma-buf, that takes nvidia-peermem.
+    /// Drop this first.
+    pub(crate) fn register_device(
+        device: &Arc<Device>,
+        memory: &dyn DeviceMemory,
+        dma_buf: Option<BorrowedFd<'_>>,
+    ) -> Result<Self, String> {
+        let (calls, domain, access) =
+            (device.calls(), device.domain.get(), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0);
+        let (address, len) = (memory.address(), memory.bytes());
+        let raw = match (dma_buf, calls.reg_dmabuf_mr) {
+            // SAFETY: the domain is live. The dma-buf is just that range, so offset and address both start a page.
+            (Some(fd), Some(register)) => unsafe {
+                register(domain, 0, len, address, fd.as_raw_fd(), access as i32)
+            },
+            (Some(_), None) => return Err("libibverbs is too old to have ibv_reg_dmabuf_mr".into()),
+            // SAFETY: the domain is live, and the call does not read through the address.
+            (None, _) => unsafe { (calls.reg_mr)(domain, address as *mut _, len, access) },
+        };
+        let raw = Handle::new(raw).map_err(|error| format!("{} refuses it: {error}", device.name))?;
+        Ok(Self::new(device, raw))
+    }
+
+    fn new(device: &Arc<Device>, raw: Handle<ibv_mr>) -> Self {
         // SAFETY: the registration has just been made.
         let ibv_mr { lkey, rkey, .. } = unsafe { *raw.get() };
-        Ok(Self { local_key: lkey, remote_key: rkey, raw, device: Arc::clone(device) })
+        Self { local_key: lkey, remote_key: rkey, raw, device: Arc::clone(device) }
     }
 }
 

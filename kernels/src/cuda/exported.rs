@@ -1,0 +1,74 @@
+//! Memory on a GPU that a NIC may read.
+
+use std::ffi::{c_int, c_uint};
+use std::ops::Range;
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED;
+use cudarc::driver::sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
+
+use super::device::attribute;
+use super::driver::call;
+use super::{Buffer, Device, Result, Span};
+
+/// A GPU's page, which is a multiple of every host's.
+const PAGE_BYTES: usize = 64 << 10;
+
+/// Whole pages of a GPU's memory, arbitrary until written.
+#[derive(Debug)]
+pub struct Exported {
+    device: Device,
+    buffer: Buffer<u8>,
+    /// Where the pages lie in the buffer.
+    pages: Range<usize>,
+}
+
+impl Exported {
+    /// Allocates at least `bytes`.
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        let bytes = bytes.next_multiple_of(PAGE_BYTES);
+        let (buffer, on): (_, c_uint) = (Buffer::<u8>::new(device, bytes + PAGE_BYTES)?, 1);
+        let address = buffer.ptr().address();
+        // Without this, a copy that the driver calls finished may not have reached the memory that a NIC reads.
+        // SAFETY: the driver reads one integer, and the address is an allocation's.
+        unsafe {
+            call!(
+                device,
+                cuPointerSetAttribute((&raw const on).cast(), CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address)
+            )
+        }?;
+        let start = (address.next_multiple_of(PAGE_BYTES as u64) - address) as usize;
+        Ok(Self { device: device.clone(), buffer, pages: start..start + bytes })
+    }
+
+    /// The address of its first byte.
+    pub fn address(&self) -> u64 {
+        self.buffer.ptr().offset(self.pages.start).address()
+    }
+
+    /// Its size.
+    pub fn bytes(&self) -> usize {
+        self.pages.len()
+    }
+
+    /// The bytes in `range`.
+    pub fn span(&self, range: Range<usize>) -> Span<'_, u8> {
+        assert!(range.end <= self.bytes(), "{range:?} of {} bytes", self.bytes());
+        self.buffer.span(self.pages.start + range.start..self.pages.start + range.end)
+    }
+
+    /// A dma-buf of all of it, if the driver makes those for this GPU.
+    pub fn dma_buf(&self) -> Result<Option<OwnedFd>> {
+        if attribute(self.device.info().index, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)? == 0 {
+            return Ok(None);
+        }
+        let (mut fd, kind): (c_int, _) = (-1, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+        let (out, address, bytes) = ((&raw mut fd).cast(), self.address(), self.bytes());
+        // SAFETY: the range is whole pages of one allocation. The driver writes one descriptor, which is ours.
+        unsafe {
+            call!(self.device, cuMemGetHandleForAddressRange(out, address, bytes, kind, 0))?;
+            Ok(Some(OwnedFd::from_raw_fd(fd)))
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Rows that leave a GPU by the NIC: the driver double and the simulated NIC together. Neither is a device.
+
+use farpull_cuda_double::Double;
+use farpull_ps::{Init, Optimizer, Push, ShardDevice, TableSpec};
+use farpull_transport::simulated::{
+    Fault, GpuSpec, HostSpec, RailSpec, Reach, SimulatedNetwork, SimulatedNic,
+};
+use farpull_transport::{GpuDirect, Transport};
+
+use crate::gpu::on_gpu;
+use crate::support::{ONE_SAMPLE, Setup, pull};
+use crate::workload::Workload;
+
+const WORKLOAD: Workload = Workload { steps: 2, ids_max: 6000 };
+/// More than all of a job's probes, and less than its rows.
+const PROBES_BYTES_MAX: u64 = 100_000;
+
+fn cluster(dma_buf: Reach, peermem: Reach, workers: usize) -> (SimulatedNetwork, SimulatedNic, Setup) {
+    let (network, gpu) = (SimulatedNetwork::new(1), Some(GpuSpec { dma_buf, peermem }));
+    let nic = network.host(HostSpec {
+        gpu,
+        rails: vec![RailSpec::roce(0), RailSpec::roce(1)],
+        ..HostSpec::default()
+    });
+    let mut setup = on_gpu(Transport::Auto, workers, 1);
+    (setup.transport.auto_shm, setup.transport.rdma.simulated_nic) = (false, Some(nic.clone()));
+    setup.shard.table_devices.insert("adam".into(), ShardDevice::Cpu);
+    (network, nic, setup)
+}
+
+fn assert_path(dma_buf: Reach, peermem: Reach, expected: Option<GpuDirect>) {
+    let (network, _, setup) = cluster(dma_buf, peermem, 2);
+    assert_eq!(WORKLOAD.run(&setup).0, WORKLOAD.run(&Setup::new(Transport::Shm, 2, 1)).0);
+    for path in [GpuDirect::DmaBuf, GpuDirect::PeerMem] {
+        let bytes = network.bytes_from_gpus(path);
+        assert_eq!(bytes > PROBES_BYTES_MAX, expected == Some(path), "{bytes} bytes by {path}");
+    }
+    assert_eq!(network.violations(), [""; 0]);
+}
+
+#[test]
+fn dma_buf_comes_first() {
+    Double::new().run(|| assert_path(Reach::Works, Reach::Works, Some(GpuDirect::DmaBuf)));
+}
+
+#[test]
+fn peermem_serves_where_dma_buf_is_refused_or_moves_nothing() {
+    Double::new().run(|| {
+        assert_path(Reach::Refused, Reach::Works, Some(GpuDirect::PeerMem));
+        assert_path(Reach::Broken, Reach::Works, Some(GpuDirect::PeerMem));
+    });
+}
+
+#[test]
+fn peermem_serves_where_the_driver_exports_no_dma_buf() {
+    let double = Double::new().with("FARPULL_DOUBLE_DMA_BUF", 0);
+    double.run(|| assert_path(Reach::Works, Reach::Works, Some(GpuDirect::PeerMem)));
+}
+
+#[test]
+fn with_neither_rows_go_through_pinned_memory() {
+    Double::new().run(|| {
+        assert_path(Reach::Refused, Reach::Refused, None);
+        assert_path(Reach::Broken, Reach::Broken, None);
+    });
+}
+
+/// The fault strikes while replies that name GPU memory are in flight.
+#[test]
+fn rows_survive_a_lost_link_and_a_move_to_tcp() {
+    Double::new().run(|| {
+        let (network, nic, setup) = cluster(Reach::Works, Reach::Refused, 1);
+        setup.run(|_, mut client| {
+            let spec =
+                TableSpec::new("t", 8, Optimizer::sgd(1.0)).with_init(Init::Uniform { scale: 1.0, seed: 1 });
+            let (table, ids) = (client.table(&spec).unwrap(), Vec::from_iter(0..20_000));
+            let mut expected = vec![0.0; 8 * ids.len()];
+            ids.iter().zip(expected.chunks_mut(8)).for_each(|(&id, row)| spec.first_values(id, row));
+            // So short a reply would be inline, were it the host's.
+            assert_eq!(pull(&mut client, table, 8, &[1]), expected[8..16]);
+            for moves_to_tcp in [false, true] {
+                client
+                    .step(ONE_SAMPLE, &[Push::rows(table, &ids, &vec![1.0; expected.len()])], &mut [])
+                    .unwrap();
+                expected.iter_mut().for_each(|value| *value -= 1.0);
+                assert_eq!(client.transports(), [Transport::Rdma]);
+                nic.fail_first_requests(moves_to_tcp);
+                // The first request is the worker's, and the second the reply.
+                network.inject(Fault::LostRequest, 1);
+                assert!(pull(&mut client, table, 8, &ids[..1000]) == expected[..8000]);
+                assert!(pull(&mut client, table, 8, &ids) == expected && network.faults_pending() == 0);
+            }
+            assert_eq!(client.transports(), [Transport::Tcp]);
+        });
+        assert!(network.bytes_from_gpus(GpuDirect::DmaBuf) > PROBES_BYTES_MAX);
+        assert_eq!(network.violations(), [""; 0]);
+    });
+}

@@ -1,0 +1,66 @@
+//! Memory on a GPU, from which a NIC sends without a stop in the host's.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::Memory;
+
+/// Memory on a GPU, as its owner describes it. An error is a reason in words.
+///
+/// # Safety
+/// The range is whole pages of 64 KiB on a device, and stays allocated there for as long as `self` lives.
+pub unsafe trait DeviceMemory: Send + Sync {
+    /// Its first byte, in this process's address space.
+    fn address(&self) -> u64;
+
+    /// Its size.
+    fn bytes(&self) -> usize;
+
+    /// Exports exactly that range as a dma-buf.
+    fn dma_buf(&self) -> Result<OwnedFd, String>;
+
+    /// Copies out the bytes at `offset`, and waits for them.
+    fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), String>;
+
+    /// Sets the bytes at `offset`, and waits until they are there.
+    fn write(&self, offset: usize, from: &[u8]) -> Result<(), String>;
+}
+
+/// How a NIC reaches a GPU's memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GpuDirect {
+    /// The kernel's own way of sharing buffers between drivers.
+    DmaBuf,
+    /// NVIDIA's kernel module for that.
+    PeerMem,
+}
+
+impl fmt::Display for GpuDirect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::DmaBuf { "dma-buf" } else { "nvidia-peermem" })
+    }
+}
+
+/// [`DeviceMemory`] that gather lists can name. No peer can reach it.
+///
+/// The device's work on some bytes must have ended before a batch that names them is posted. A connection
+/// that is not on RDMA, or leaves it, copies them through the host.
+pub struct DeviceRegion {
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) path: GpuDirect,
+}
+
+impl DeviceRegion {
+    /// The way that was found, and proved with a transfer on every rail.
+    pub fn path(&self) -> GpuDirect {
+        self.path
+    }
+}
+
+impl fmt::Debug for DeviceRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DeviceRegion({} bytes by {})", self.memory.mapping.len(), self.path)
+    }
+}

@@ -1,0 +1,79 @@
+//! Registers GPU memory in the first way that really moves its bytes.
+//!
+//! A registration can succeed where no transfer does, as behind PCIe access control. So each rail sends a page
+//! to itself first.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use super::fabric::{Fabric, Keys, PROBE_BYTES, Registration};
+use super::link::{Lane, Ticket};
+use super::plan::pairing::Candidate;
+use super::verbs::MemoryRegion;
+use crate::config::random;
+use crate::memory::{Access, Mapping};
+use crate::{DeviceMemory, GpuDirect};
+
+impl Fabric {
+    /// The registration must be dropped before the memory, whose first page this overwrites.
+    pub(crate) fn register_device(
+        self: &Arc<Self>,
+        memory: &dyn DeviceMemory,
+    ) -> Result<(Registration, GpuDirect), String> {
+        let mut causes = Vec::new();
+        for path in [GpuDirect::DmaBuf, GpuDirect::PeerMem] {
+            match self.try_path(memory, path) {
+                Ok(keys) => return Ok((Registration { keys, fabric: self.clone() }, path)),
+                Err(cause) => causes.push(format!("by {path}, {cause}")),
+            }
+        }
+        Err(format!(
+            "no NIC reaches GPU memory ({}); use NVIDIA's open kernel modules on Linux 5.12 or later, or load \
+             nvidia-peermem, and turn PCIe ACS off",
+            causes.join("; ")
+        ))
+    }
+
+    fn try_path(self: &Arc<Self>, memory: &dyn DeviceMemory, path: GpuDirect) -> Result<Keys, String> {
+        // A registration holds its own reference to the dma-buf.
+        let dma_buf = (path == GpuDirect::DmaBuf).then(|| memory.dma_buf()).transpose()?;
+        let dma_buf = dma_buf.as_ref().map(AsFd::as_fd);
+        let keys =
+            Keys::on_each_device(&self.rails, |nic| MemoryRegion::register_device(nic, memory, dma_buf))?;
+        for rail in self.candidates(None)? {
+            self.prove(&rail, memory, &keys).map_err(|cause| format!("{}: {cause}", rail.port.device))?;
+        }
+        Ok(keys)
+    }
+
+    fn prove(
+        self: &Arc<Self>,
+        rail: &Candidate,
+        memory: &dyn DeviceMemory,
+        keys: &Keys,
+    ) -> Result<(), String> {
+        let (number, seed) = (usize::from(rail.rail), random::<u64>());
+        let words = 0..u64::from(PROBE_BYTES.min(rail.port.message_bytes_max)) / 8;
+        let pattern: Vec<u8> = words.flat_map(|word| seed.wrapping_mul(2 * word + 1).to_le_bytes()).collect();
+        memory.write(0, &pattern)?;
+
+        // Declared before the lanes, which therefore stop before it goes.
+        let page = Mapping::private(pattern.len()).map_err(|error| error.to_string())?;
+        let page_keys = Keys::register(&self.rails, &page, Access::ReadWrite, &self.settings)?;
+        let (mut sender, ours) = Lane::open(self.clone(), rail, rail)?;
+        let (mut receiver, theirs) = Lane::open(self.clone(), rail, rail)?;
+        let theirs =
+            Ticket { probe_address: page.as_ptr() as u64, probe_key: page_keys.remote[number], ..theirs };
+        receiver.connect(&rail.port, &rail.port, &theirs, &ours)?;
+        sender.connect(&rail.port, &rail.port, &ours, &theirs)?;
+        sender.probe_from_device(memory.address(), keys.local[number], pattern.len() as u32)?;
+
+        // SAFETY: the page is mapped, and the probe's read has shown that its write is over.
+        let arrived = unsafe { std::slice::from_raw_parts(page.as_ptr(), pattern.len()) };
+        if arrived == pattern {
+            Ok(())
+        } else {
+            Err("a probe write delivered other bytes than it was given".into())
+        }
+    }
+}
