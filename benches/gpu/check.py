@@ -26,6 +26,8 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 AUC_GAP_MAX = 0.002
 SPEED_UP_MIN = 2.0
+IDS_PER_S_MIN = 2e9
+SHARE_OF_INDEX_SELECT_MIN = 0.6
 Row = dict[str, Any]
 
 
@@ -142,12 +144,25 @@ def deepfm_step(bench: Bench) -> Row:
     return row | {"whole_job_samples_per_s": report["samples_per_s"]}
 
 
+def gpu_shard(bench: Bench) -> Row:
+    """Rows, their width, ids in a call, and calls. We find each id's row; PyTorch is told where it is."""
+    sizes = (3000, 64, 256, 3) if bench.rehearsal else (32 << 20, 64, 1 << 20, 1000)
+    ours = json.loads(bench.run(bench.programs / "gpu_shard", *sizes))
+    device = "cpu" if bench.rehearsal else "cuda"
+    peer = json.loads(bench.run(sys.executable, HERE / "torch_gather.py", *sizes, device, peer=True))
+    if bench.rehearsal:
+        return verdict(True, note="the double's speed means nothing, and is not judged")
+    ratio = ours["ids_per_s"] / peer["ids_per_s"]
+    fast = ours["ids_per_s"] >= IDS_PER_S_MIN and ratio >= SHARE_OF_INDEX_SELECT_MIN
+    return verdict(fast, ratio=ratio, ours=ours, index_select=peer)
+
+
 # Each part and its seconds, which sum to less than 8 minutes. Time that a part leaves goes to the next.
 PARTS: dict[str, tuple[Callable[[Bench], Row], int]] = {
     "kernels": (tests, 70),
     "training": (training, 70),
     "deepfm_step": (deepfm_step, 90),
-    "gpu_shard": (lambda _: skipped("no benchmark of GPU shards is packed"), 70),
+    "gpu_shard": (gpu_shard, 70),
     "sanitizer": (sanitizer, 150),
 }
 

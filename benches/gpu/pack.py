@@ -8,11 +8,13 @@ import sys
 from pathlib import Path
 
 BYTES_MAX = 64 << 20
-PACKAGES = ("farpull", "farpull-kernels", "farpull-worker")
+PACKAGES = ("farpull", "farpull-kernels", "farpull-ps", "farpull-worker")
 # Cargo's name for a target, whether it is built as a test, and its name in the folder.
 PROGRAMS = {
     ("farpull", False): "farpull",
     ("gpu_step", False): "gpu_step",
+    ("gpu_shard", False): "gpu_shard",
+    ("ps", True): "tests/shards",
     ("cuda", True): "tests/layer",
     ("farpull_kernels", True): "tests/kernels",
     ("farpull_worker", True): "tests/models",

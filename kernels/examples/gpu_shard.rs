@@ -1,0 +1,62 @@
+//! Times a GPU table's find and gather on the first GPU, with ids and rows that stay there, and prints JSON.
+//!
+//! Usage: `gpu_shard ROWS DIM IDS_PER_CALL CALLS`. `make gpu-check` runs it.
+
+use std::error::Error;
+use std::time::Instant;
+
+use farpull_kernels::Optimizer;
+use farpull_kernels::cuda::{Buffer, Device, Table, TableShape};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+/// Calls take turns with this many lists of ids, so that none finds its entries in the cache.
+const LISTS: usize = 16;
+
+/// Scatters the numbers of rows over all 64 bits.
+fn id_of(row: usize) -> u64 {
+    (row as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let numbers = std::env::args().skip(1).map(|word| word.parse()).collect::<Result<Vec<usize>, _>>()?;
+    let [rows @ (1..), dim @ (1..), count @ (1..), calls @ (1..)] = numbers[..] else {
+        return Err("give the rows, their width, the ids in a call and the number of calls".into());
+    };
+    let device = Device::open(0, 1.0)?;
+    let shape =
+        TableShape { dim, optimizer: Optimizer::sgd(1.0), first_scale: 0.0, first_key: 0, ids_max: count };
+    let mut table =
+        Table::new(&device, shape, Box::new(|_| Err("no row may lie there in this test".into())))?;
+    let (ids, values) = (Buffer::new(&device, LISTS * count)?, Buffer::new(&device, count * dim)?);
+
+    // Every value of a row is the row's number modulo `count`.
+    let mut host: Vec<f32> = (0..count * dim).map(|index| (index / dim) as f32).collect();
+    table.stream().write(&host, values.span(0..host.len()))?;
+    for first in (0..rows).step_by(count) {
+        let new: Vec<u64> = (first..rows.min(first + count)).map(id_of).collect();
+        table.stream().write(&new, ids.span(0..new.len()))?;
+        table.assign(ids.span(0..new.len()), values.span(0..new.len() * dim))?;
+    }
+
+    let mut random = SmallRng::seed_from_u64(0);
+    let wanted: Vec<usize> = (0..LISTS * count).map(|_| random.random_range(0..rows)).collect();
+    table.stream().write(&Vec::from_iter(wanted.iter().copied().map(id_of)), ids.span(0..wanted.len()))?;
+    let list = |call: usize| call % LISTS * count..(call % LISTS + 1) * count;
+    let mut ids_per_s = 0.0;
+    for calls in [LISTS, calls] {
+        let start = Instant::now();
+        (0..calls).try_for_each(|call| table.gather(ids.span(list(call)), values.span(0..count * dim)))?;
+        table.stream().synchronize()?;
+        ids_per_s = (calls * count) as f64 / start.elapsed().as_secs_f64();
+    }
+
+    table.stream().read(values.span(0..host.len()), &mut host)?;
+    let is_right =
+        |(row, number): (&[f32], &usize)| row.iter().all(|&value| value == (number % count) as f32);
+    if table.rows() != rows || !host.chunks(dim).zip(&wanted[list(calls - 1)]).all(is_right) {
+        return Err("the table gave wrong rows".into());
+    }
+    println!(r#"{{"ids_per_s": {ids_per_s}, "gpu_bytes": {}}}"#, device.held_bytes());
+    Ok(())
+}
