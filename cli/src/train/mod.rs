@@ -82,7 +82,18 @@ fn check_shards(args: &Args) -> Result<(), Failure> {
             "--shard-device names the table {table:?}, but a model has only {TABLE_NAME} and {DENSE_NAME}"
         )));
     }
-    Ok((0..args.job.shards).try_for_each(|number| args.job.shard.config(number).validate())?)
+    for number in 0..args.job.shards {
+        let config = args.job.shard.config(number);
+        config.validate()?;
+        if args.devices.log_placement && !args.job.shard.shard_device.is_empty() {
+            let [table, dense] =
+                [TABLE_NAME, DENSE_NAME].map(|name| config.table_devices.get(name).unwrap_or(&config.device));
+            console::note(&format!(
+                "placement: shard {number} keeps {TABLE_NAME} on {table} and {DENSE_NAME} on {dense}, because of --shard-device"
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn wiring(args: &Args) -> Result<Wiring, Failure> {
@@ -126,7 +137,11 @@ fn describe(data: &Dataset) -> String {
 
 /// Returns the addresses that they bound.
 fn start_shards(launcher: &mut Launcher<News>, args: &Args, wiring: &Wiring) -> Result<Vec<String>, Failure> {
-    let orders = ShardOrders { wiring: wiring.clone(), shard: args.job.shard.clone() };
+    let orders = ShardOrders {
+        wiring: wiring.clone(),
+        shard: args.job.shard.clone(),
+        gpu_memory_fraction: args.devices.gpu_memory_fraction,
+    };
     (0..args.job.shards).try_for_each(|number| launcher.start(Role::Shard(number), &orders))?;
     let timeout = start_timeout(&args.network);
     let (mut addresses, deadline) = (vec![None; args.job.shards], Instant::now() + timeout);

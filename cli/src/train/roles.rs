@@ -35,6 +35,7 @@ pub struct Wiring {
 pub struct ShardOrders {
     pub wiring: Wiring,
     pub shard: ShardArgs,
+    pub gpu_memory_fraction: f64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,6 +89,7 @@ impl Wiring {
 
 pub fn serve(number: usize, orders: ShardOrders) -> Result<(), Failure> {
     let mut config = orders.shard.config(number);
+    config.gpu_memory_fraction = orders.gpu_memory_fraction;
     config.join_timeout = super::start_timeout(&orders.wiring.network);
     let shard = Shard::bind(&orders.wiring.endpoint()?, LOCAL_ADDRESS, config)?;
     tracing::info!("shard {number} listens on {}", shard.address());

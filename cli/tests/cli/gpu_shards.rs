@@ -32,8 +32,10 @@ fn a_table_past_its_share_of_the_gpu_says_so_and_gives_the_same_model() {
     let site = Site::new();
     let job = "train --data train.csv --model fm --dim 1000 --max-steps 3 --workers 1 --device cpu --json \
                --shard-device embeddings=cuda";
-    let [roomy, tight] =
-        [1 << 30, 2700 << 10].map(|bytes| run_on(&Double::new().memory_bytes(bytes), &site, job));
+    let double = Double::new().memory_bytes(27_000 << 10);
+    let [roomy, tight] = [1.0, 0.1]
+        .map(|part| run_on(&double, &site, &format!("{job} --log-placement --gpu-memory-fraction {part}")));
+    assert!(roomy.stderr.contains("shard 0 keeps embeddings on cuda:0 and dense on cpu"), "{roomy:#?}");
     assert!(tight.stderr.contains("has outgrown") && !roomy.stderr.contains("has outgrown"), "{tight:#?}");
     assert_eq!(tight.json()["params_digest"], roomy.json()["params_digest"]);
 }
