@@ -12,6 +12,8 @@ use crate::{Connection, Endpoint, Error};
 const SLEEP_MAX: Duration = Duration::from_millis(500);
 /// The kernel likes to put a woken peer on the waker's core, where it would wait for the spin to end.
 const YIELD_AFTER: Duration = Duration::from_micros(100);
+/// When threads outnumber cores, letting the others run often brings the news, and saves a sleep and a wake-up.
+const YIELDS_BEFORE_SLEEP: u32 = 4;
 const POLLS_PER_CLOCK_READ: u32 = 16;
 
 /// Lets one thread wait for news on any of its connections.
@@ -79,6 +81,7 @@ impl Sleeper {
     ) -> bool {
         let polls = if self.spin.is_zero() { 1 } else { POLLS_PER_CLOCK_READ };
         let (mut began, mut spin_until) = (None, self.spin);
+        let mut yields = if self.spin.is_zero() { YIELDS_BEFORE_SLEEP } else { 0 };
         loop {
             for _ in 0..polls {
                 // Every connection is polled, so that a busy one cannot starve the rest.
@@ -93,7 +96,10 @@ impl Sleeper {
             if waited >= timeout {
                 return false;
             }
-            if waited >= spin_until {
+            if yields > 0 {
+                yields -= 1;
+                std::thread::yield_now();
+            } else if waited >= spin_until {
                 if self.sleep(connections, waker, (timeout - waited).min(SLEEP_MAX)) {
                     // Serving a peer's read over TCP is no news, but its next one is likely to follow at once.
                     spin_until = began.map_or(waited, |began| began.elapsed()).saturating_add(self.spin);

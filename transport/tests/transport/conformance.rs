@@ -56,6 +56,32 @@ macro_rules! suite {
 suite!(shm, Subject::of(Transport::Shm));
 suite!(tcp, Subject::of(Transport::Tcp));
 
+#[test]
+fn shared_memory_alone_is_reached_in_place() {
+    let (mut a, b) = Subject::of(Transport::Tcp).connect();
+    let inbox = b.endpoint.inbox(256).unwrap();
+    let remote = a.connection.open(&inbox.key());
+    assert!(a.connection.window(remote).is_none() && a.connection.view(remote).is_none());
+
+    let (mut a, b) = Subject::of(Transport::Shm).connect();
+    let (inbox, region) = (b.endpoint.inbox(256).unwrap(), b.endpoint.region(8).unwrap());
+    let (remote, read_only) = (a.connection.open(&inbox.key()), a.connection.open(&region.key()));
+    assert!(a.connection.window(read_only).is_none());
+    let (mut window, bytes) = (a.connection.window(remote).unwrap(), pattern(256, 5));
+    window.stream(128, &bytes[128..]).unwrap();
+    window.stream(3, &bytes[3..128]).unwrap();
+    window.write(0, &bytes[..3]).unwrap();
+    assert!(window.stream(192, &bytes[..128]).is_err() && window.write(256, &[0]).is_err());
+    drop(window);
+    assert_eq!(contents(&inbox, 256), bytes);
+
+    let (view, mut last) = (a.connection.view(remote).unwrap(), [0]);
+    view.read(255, &mut last).unwrap();
+    assert!(last[0] == bytes[255] && view.read(256, &mut last).is_err() && view.is_live());
+    drop(inbox);
+    assert!(!view.is_live());
+}
+
 fn contents(inbox: &Inbox, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     inbox.read_at(0, &mut bytes).unwrap();

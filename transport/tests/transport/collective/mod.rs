@@ -3,6 +3,8 @@
 mod allocation;
 mod failures;
 mod results;
+#[cfg(feature = "simulated-nic")]
+mod simulated;
 
 use std::time::Duration;
 
