@@ -78,15 +78,14 @@ def redis_rate(rows: int, dim: int, batch: int) -> float:
 
 def torch_rate(rows: int, dim: int, batch: int) -> tuple[float, int]:
     """The optimizer's step alone, on ready row numbers. Also returns the best thread count."""
+    torch.sparse.check_sparse_tensor_invariants.disable()  # type: ignore[no-untyped-call]
     weights = torch.nn.Parameter(torch.zeros(rows, dim))
     optimizer = torch.optim.Adagrad([weights], lr=0.05)
     values = torch.rand(batch, dim)
 
     def turn() -> float:
         drawn = torch.randint(rows, (BATCHES_PER_TURN, 1, batch))
-        gradients = [
-            torch.sparse_coo_tensor(ids, values, (rows, dim), check_invariants=False) for ids in drawn
-        ]
+        gradients = [torch.sparse_coo_tensor(ids, values, (rows, dim)) for ids in drawn]
         began = time.perf_counter()
         for weights.grad in gradients:
             optimizer.step()

@@ -1,6 +1,7 @@
 //! `farpull train`: checks the data, starts shards and workers, and reports what they did.
 
 mod args;
+mod cores;
 mod devices;
 mod meter;
 mod roles;
@@ -140,6 +141,7 @@ fn start_shards(launcher: &mut Launcher<News>, args: &Args, wiring: &Wiring) -> 
     let orders = ShardOrders {
         wiring: wiring.clone(),
         shard: args.job.shard.clone(),
+        shards: args.job.shards,
         gpu_memory_fraction: args.devices.gpu_memory_fraction,
     };
     (0..args.job.shards).try_for_each(|number| launcher.start(Role::Shard(number), &orders))?;

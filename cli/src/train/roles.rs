@@ -13,7 +13,7 @@ use farpull_worker::train::{Error, Place, Progress, Settings, Trainer};
 use serde::{Deserialize, Serialize};
 
 use super::args::DensePath;
-use super::devices;
+use super::{cores, devices};
 use crate::failure::{Failure, Kind};
 use crate::launch;
 use crate::network::{NetworkArgs, Peers};
@@ -35,6 +35,7 @@ pub struct Wiring {
 pub struct ShardOrders {
     pub wiring: Wiring,
     pub shard: ShardArgs,
+    pub shards: usize,
     pub gpu_memory_fraction: f64,
 }
 
@@ -91,7 +92,11 @@ pub fn serve(number: usize, orders: ShardOrders) -> Result<(), Failure> {
     let mut config = orders.shard.config(number);
     config.gpu_memory_fraction = orders.gpu_memory_fraction;
     config.join_timeout = super::start_timeout(&orders.wiring.network);
-    let shard = Shard::bind(&orders.wiring.endpoint()?, LOCAL_ADDRESS, config)?;
+    let endpoint = orders.wiring.endpoint()?;
+    if config.threads == 1 {
+        cores::bind_if_crowded(number, orders.shards, orders.wiring.peers.local_threads);
+    }
+    let shard = Shard::bind(&endpoint, LOCAL_ADDRESS, config)?;
     tracing::info!("shard {number} listens on {}", shard.address());
     launch::report(News::Listening(shard.address().to_string()));
     Ok(shard.serve()?)
@@ -101,6 +106,7 @@ pub fn work(rank: usize, orders: WorkerOrders) -> Result<(), Failure> {
     let mut config = ClientConfig::new(rank, orders.workers);
     config.pull = orders.pull;
     let (endpoint, timeout) = (orders.wiring.endpoint()?, config.step_timeout);
+    cores::bind_if_crowded(rank, orders.workers, orders.wiring.peers.local_threads);
     let mut client = Client::connect(&endpoint, &orders.shards, config)?;
     // Not the launcher's job: a model can exhaust memory, and the launcher must live to say so.
     let dense_len = Model::new(orders.settings.model.clone(), orders.train.schema().shape())
