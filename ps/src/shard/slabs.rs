@@ -15,6 +15,8 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// The processor's own prefetcher follows a row once it is this far in.
 const PREFETCH_FLOATS_MAX: usize = 128;
 
+const BURST_ROWS: usize = 32;
+
 struct Slab {
     weights: Region,
     state: Pages,
@@ -127,9 +129,13 @@ pub(super) struct Selection<'a> {
 }
 
 impl Rows for Selection<'_> {
+    /// In bursts: page walks overlap only within the processor's window of instructions, which a few rows'
+    /// arithmetic would fill.
     #[inline(always)]
     fn prefetch(&self, index: usize) {
-        self.slabs.prefetch(Slot(self.slots[index]));
+        if index.is_multiple_of(BURST_ROWS) {
+            self.slots[index..].iter().take(BURST_ROWS).for_each(|&slot| self.slabs.prefetch(Slot(slot)));
+        }
     }
 
     #[inline(always)]
